@@ -76,8 +76,11 @@ def _forget_jobs(before: Seconds, connection: sa.Connection) -> bool:
     for column in tables.stories.c.job, tables.runs.c.job, tables.activity.c.job, jobs.c.number:
         connection.execute(sa.delete(column.table).where(column.in_([row.number for row in found])))
     unused = ~sa.exists().where(jobs.c.submission == submissions.c.id)
-    theirs = submissions.c.id.in_({row.submission for row in found} - {None})
-    connection.execute(submissions.delete().where(theirs, unused))
+    ids = {row.submission for row in found} - {None}
+    connection.execute(submissions.delete().where(submissions.c.id.in_(ids), unused))
+    arrays = tables.arrays
+    gone = ~sa.exists().where(submissions.c.id == arrays.c.id)
+    connection.execute(arrays.delete().where(arrays.c.id.in_(ids), gone))
     return bool(found)
 
 

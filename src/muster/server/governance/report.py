@@ -13,10 +13,11 @@ from zoneinfo import ZoneInfo
 import sqlalchemy as sa
 from pydantic import BaseModel
 
-from muster.core.api.model import Priority, Tier, Workload
+from muster.core.api.model import Tier, Workload
 from muster.core.api.policy.hours import period_around
 from muster.core.api.policy.teams import lineage
 from muster.policy import Policy
+from muster.server.history.record import RecordReader
 from muster.server.shapes import about
 from muster.server.store import tables
 from muster.server.upkeep import HOUR, MINUTE, MINUTELY_USAGE_SECONDS
@@ -177,23 +178,22 @@ class Survey:
         if job is None:
             return ""
         if name == "class":  # Of its latest run, or else the one that it asks for.
-            return str(
-                (job.placement or {}).get("gpu_class") or ",".join(job.spec.get("classes", ()))
-            )
+            ran_on = (job.placement or {}).get("gpu_class")
+            return str(ran_on or ",".join(self._reader.spec(job.spec).classes))
         if name == "priority":
-            return str(Priority(job.spec.get("priority", Priority.NORMAL)))
+            return str(self._reader.spec(job.spec).priority)
         if name in OF_JOB:
             return str(getattr(job, "id" if name == "job" else name))
         if not self.sees_labels_of(team):
             return HIDDEN
-        return str(job.spec.get("labels", {}).get(name.removeprefix(LABEL), ""))
+        return self._reader.spec(job.spec).labels.get(name.removeprefix(LABEL), "")
 
     def _jobs(self, connection: sa.Connection) -> dict[int, tuple[Any, _Tally]]:
         names = ["number", "team", "user", "workload", "state", "gpus", "submitted", "ended"]
         names += ["first_started", "code", "facts", "id"] + ["placement"] * ("class" in self.by)
         names += ["spec"] * any(n.startswith(LABEL) or n in ("class", "priority") for n in self.by)
         query = sa.select(*(tables.jobs.c[name] for name in names)).where(self._present())
-        found = {}
+        found, self._reader = {}, RecordReader(connection)
         for job in connection.execute(query):
             tally = self._tally(job.team, job)
             found[job.number] = job, tally

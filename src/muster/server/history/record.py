@@ -1,20 +1,35 @@
 """What is remembered of one job, and its form in the database."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
+import sqlalchemy as sa
+from msgspec.structs import astuple, replace
 
 from muster.core.api.lifecycle import JobState
 from muster.core.api.model import JobSpec, Past, Placement, PodGroup, Seconds
+from muster.server.store import tables
 from muster.server.store.database import Row
 
 ARRAY_NUMBERS = 1_000_000_000  # Above every submission's id, and within 32 bits.
 
 
+class Shared(NamedTuple):
+    """What the jobs of an array have in common: a row of `arrays`, and one copy in memory."""
+
+    id: int
+    spec: JobSpec
+    slurm: dict[str, Any]
+
+    def to_row(self) -> Row:
+        return {"id": self.id, "spec": spec_to_json(self.spec), "slurm": self.slurm}
+
+
 @dataclass(slots=True, eq=False)
 class JobRecord:
-    """Its fields are columns of the `jobs` table."""
+    """Its fields, but for `shared`, are columns of the `jobs` table."""
 
     number: int
     spec: JobSpec
@@ -36,6 +51,7 @@ class JobRecord:
     text: str = ""
     cancelled_by: str | None = None
     facts: dict[str, Any] = field(default_factory=dict)
+    shared: Shared | None = None
 
     @property
     def id(self) -> str:
@@ -74,34 +90,65 @@ class JobRecord:
     def to_row(self) -> Row:
         row = {name: getattr(self, name) for name in _FIELDS}
         row.update({name: getattr(self.spec, name) for name in _SEARCHED})
-        row.update(spec=spec_to_json(self.spec), placement=msgspec.to_builtins(self.placement))
-        return row
+        row["placement"] = msgspec.to_builtins(self.placement)
+        if (shared := self.shared) is None:
+            return row | {"spec": spec_to_json(self.spec)}
+        facts = dict(self.facts)
+        if own := dict(facts.pop("slurm", {}).items() - shared.slurm.items()):
+            facts["slurm"] = own
+        spec = _plain(_given(self.spec, astuple(shared.spec))) | {"shared": shared.id}
+        return row | {"spec": spec, "facts": facts}
 
-    @classmethod
-    def from_row(cls, row: Row) -> "JobRecord":
-        record = cls(**{name: row[name] for name in _FIELDS})
-        record.spec = spec_from_json(row["spec"])
+
+class RecordReader:
+    """Turns rows of `jobs` into records, within one transaction.
+
+    The `spec` cell of an array's job holds only what is its own, and under `shared` the id of the
+    row of `arrays` that holds the rest. That is read once, and the jobs share its objects.
+    """
+
+    def __init__(self, connection: sa.Connection) -> None:
+        self._connection = connection
+        self._arrays: dict[int, Shared] = {}
+
+    def record(self, row: Mapping[Any, Any]) -> JobRecord:
+        record = JobRecord(**{name: row[name] for name in _FIELDS})
+        record.spec, record.shared = self.spec(row["spec"]), self._shared(row["spec"])
         record.state = JobState(row["state"])
         record.placement = row["placement"] and msgspec.convert(row["placement"], Placement)
+        if slurm := record.shared and record.shared.slurm:
+            own = record.facts.get("slurm")
+            record.facts = record.facts | {"slurm": slurm | own if own else slurm}
         return record
 
+    def spec(self, cell: dict[str, Any]) -> JobSpec:
+        """For a query that needs no more of a job than its `spec` column."""
+        if (shared := self._shared(cell)) is None:
+            return msgspec.convert(cell, JobSpec)
+        own = msgspec.convert(_REQUIRED | cell, JobSpec)
+        return replace(shared.spec, **{key: getattr(own, key) for key in cell if key != "shared"})
 
-_FIELDS = tuple(JobRecord.__dataclass_fields__)
+    def _shared(self, cell: dict[str, Any]) -> Shared | None:
+        if "shared" not in cell:
+            return None
+        if (array := cell["shared"]) not in self._arrays:
+            query = tables.arrays.select().where(tables.arrays.c.id == array)
+            if (row := self._connection.execute(query).first()) is None:
+                raise ValueError(f"What the jobs of array {array} share is missing")
+            self._arrays[array] = Shared(array, msgspec.convert(row.spec, JobSpec), dict(row.slurm))
+        return self._arrays[array]
+
+
+_FIELDS = tuple(name for name in JobRecord.__dataclass_fields__ if name != "shared")
 _SEARCHED = ("id", "name", "team", "user", "workload", "array", "submitted")
-_BLANK_SPEC = msgspec.structs.astuple(JobSpec(id="", team="", submitted=0, groups=()))
-_BLANK_GROUP = msgspec.structs.astuple(PodGroup())
+_REQUIRED: dict[str, Any] = {"id": "", "team": "", "submitted": 0, "groups": ()}
+_BLANK_SPEC = astuple(JobSpec(**_REQUIRED))
+_BLANK_GROUP = astuple(PodGroup())
 
 
 def spec_to_json(spec: JobSpec) -> dict[str, Any]:
     """Leave out defaults, and drivers' node filters, which have no stored form."""
-    fields = {"id": "", "team": "", "submitted": 0, **_given(spec, _BLANK_SPEC)}
-    fields["groups"] = [_given(group, _BLANK_GROUP) for group in spec.groups]
-    plain: dict[str, Any] = msgspec.to_builtins(fields)
-    return plain
-
-
-def spec_from_json(fields: dict[str, Any]) -> JobSpec:
-    return msgspec.convert(fields, JobSpec)
+    return _plain(_REQUIRED | _given(spec, _BLANK_SPEC))
 
 
 def whole_gpus(spec: JobSpec) -> float:
@@ -109,6 +156,13 @@ def whole_gpus(spec: JobSpec) -> float:
     return sum(group.pods * (group.gpus + group.gpu_thousandths / 1000) for group in spec.groups)
 
 
-def _given(struct: msgspec.Struct, blank: tuple[Any, ...]) -> dict[str, Any]:
-    fields = zip(struct.__struct_fields__, msgspec.structs.astuple(struct), blank, strict=True)
-    return {name: value for name, value, default in fields if value != default and name != "where"}
+def _given(struct: msgspec.Struct, usual: tuple[Any, ...]) -> dict[str, Any]:
+    fields = zip(struct.__struct_fields__, astuple(struct), usual, strict=True)
+    return {name: a for name, a, b in fields if a is not b and a != b and name != "where"}
+
+
+def _plain(fields: dict[str, Any]) -> dict[str, Any]:
+    if "groups" in fields:
+        fields["groups"] = [_given(group, _BLANK_GROUP) for group in fields["groups"]]
+    plain: dict[str, Any] = msgspec.to_builtins(fields)
+    return plain

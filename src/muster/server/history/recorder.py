@@ -17,7 +17,7 @@ from muster.core.api.rentals import Charge, Release, Rent
 from muster.core.scheduler import Scheduler
 from muster.server.history.changes import story_line
 from muster.server.history.nodes import NodeHistory
-from muster.server.history.record import JobRecord, whole_gpus
+from muster.server.history.record import JobRecord, RecordReader, whole_gpus
 from muster.server.history.tickets import Tickets
 from muster.server.store import tables
 from muster.server.store.database import Row, rows_of
@@ -57,8 +57,9 @@ class Recorder:
         jobs, runs = tables.jobs, tables.runs
         self._last_number = connection.scalar(sa.select(sa.func.max(jobs.c.number))) or 0
         unended = jobs.select().where(jobs.c.ended.is_(None)).order_by(jobs.c.number)
+        reader = RecordReader(connection)
         for stored in connection.execute(unended).mappings():
-            self.enter(JobRecord.from_row(dict(stored)))
+            self.enter(reader.record(stored))
         self.unclaimed = set(self.live)
         open_runs = runs.select().where(runs.c.ended.is_(None))
         self._runs = {row["job"]: row for row in rows_of(connection, open_runs)}

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from muster.core.api.lifecycle import JobState
 from muster.core.api.model import JobSpec
 from muster.errors import MusterError
-from muster.server.history.record import JobRecord, spec_from_json
+from muster.server.history.record import JobRecord, RecordReader
 from muster.server.jobs.recommendations import MeasuredRun, Sizing, WorkKey, recommend, work_of
 from muster.server.scheduling.engine import Engine
 from muster.server.store import tables
@@ -34,8 +34,9 @@ async def recommendations(engine: Engine, teams: tuple[str, ...]) -> dict[WorkKe
 
     def read(connection: sa.Connection) -> dict[WorkKey, Sizing]:
         rows = connection.execute(ended.order_by(jobs.ended.desc()).limit(HISTORY))
+        reader = RecordReader(connection)
         runs = (
-            MeasuredRun(spec_from_json(row.spec), row.facts, row.state == JobState.SUCCEEDED)
+            MeasuredRun(reader.spec(row.spec), row.facts, row.state == JobState.SUCCEEDED)
             for row in rows
         )
         return recommend(runs, rules)

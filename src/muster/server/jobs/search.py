@@ -17,11 +17,11 @@ from muster.errors import InvalidInput
 from muster.formats.values import quote
 from muster.server.callers import Caller
 from muster.server.errors import NotFound
-from muster.server.history.record import JobRecord
+from muster.server.history.record import JobRecord, RecordReader
 from muster.server.history.tickets import job_called
 from muster.server.scheduling.engine import Engine
 from muster.server.store import tables
-from muster.server.store.database import Row, StoreUnavailable
+from muster.server.store.database import Row, StoreUnavailable, rows_of
 
 jobs = tables.jobs
 MOST_STARS = 3  # More could keep a regular expression busy for long.
@@ -167,8 +167,14 @@ async def _rows(engine: Engine, statement: sa.Executable) -> list[Row]:
 
 async def records_of(engine: Engine, statement: sa.Executable, lane: str) -> list[JobRecord]:
     """Unended jobs come as their living records, which go on changing."""
+
+    def read(connection: sa.Connection) -> tuple[list[Row], dict[int, JobRecord]]:
+        rows, reader = rows_of(connection, statement), RecordReader(connection)
+        return rows, {row["number"]: reader.record(row) for row in rows if row["ended"] is not None}
+
     with engine.recorder.noting_ends() as just_ended:
-        rows = await _rows(engine, statement)
+        await engine.journal.committed()
+        rows, ended = await engine.journal.database.read(read)
         if len(rows) > 1:
             await engine.turnstile.enter(lane)
     found = []
@@ -177,6 +183,6 @@ async def records_of(engine: Engine, statement: sa.Executable, lane: str) -> lis
         if record is None or record.number != row["number"]:
             if row["ended"] is None:
                 continue  # It is being submitted at this moment.
-            record = JobRecord.from_row(row)
+            record = ended[row["number"]]
         found.append(record)
     return found

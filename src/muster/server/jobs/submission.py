@@ -20,7 +20,7 @@ from muster.formats.arrays import parse_array
 from muster.formats.job_options import MAX_PODS, job_fields
 from muster.server.callers import Caller
 from muster.server.errors import Forbidden, NotFound
-from muster.server.history.record import JobRecord
+from muster.server.history.record import JobRecord, Shared
 from muster.server.history.stored import launch_of
 from muster.server.jobs.retries import followed, retry_key
 from muster.server.jobs.search import members_of, own_id
@@ -119,11 +119,7 @@ class Submitter:
                 after_ok=tuple(job.id for job in after_ok),
                 after_any=tuple(job.id for job in after_any),
             )
-            records = self._records(spec, request.array)
-            for record in records if request.name else ():  # A program's name says too little.
-                self.fit(record)
-            for record in records if request.slurm else ():
-                record.facts = record.facts | slurm_facts(request)
+            records = self._records(spec, request)
             if request.slurm and request.array:
                 records[-1].facts["last_of_array"] = True
             row = {"user": caller.user, "uid": uid, "key": request.key or None, "request": stored}
@@ -191,8 +187,8 @@ class Submitter:
             await resolve(spec.after_any, "--after-any"),
         )
 
-    def _records(self, spec: JobSpec, array: str) -> list[JobRecord]:
-        engine, limits = self._engine, self._engine.policy.server.limits
+    def _records(self, spec: JobSpec, request: Submission) -> list[JobRecord]:
+        engine, limits, array = self._engine, self._engine.policy.server.limits, request.array
         indices, at_once = parse_array(array) if array else ([], 0)
         count = len(indices) or 1
         if count * (len(spec.after_ok) + len(spec.after_any)) > MAX_DEPENDENCIES:
@@ -210,12 +206,17 @@ class Submitter:
         spec = replace(
             spec, id=str(number), array=str(number) if array else "", array_limit=at_once
         )
+        model = JobRecord(0, spec, facts=slurm_facts(request))
+        if request.name:  # A program's name says too little.
+            self.fit(model)
+        shared = Shared(number, model.spec, model.facts.get("slurm", {})) if array else None
         records = []
         each: Sequence[int | None] = indices or [None]
         for index in each:
-            member = spec if index is None else replace(spec, id=f"{number}_{index}")
+            member = model.spec if index is None else replace(model.spec, id=f"{number}_{index}")
             records.append(record := engine.recorder.new_record(member))
             record.submission, record.array_index = number, index
+            record.facts, record.shared = dict(model.facts), shared
         return records
 
     async def _repeated(self, key: str, caller: Caller) -> list[JobRecord] | None:
@@ -231,6 +232,8 @@ class Submitter:
 
         def insert(connection: sa.Connection) -> None:
             connection.execute(submissions.insert(), submission)
+            if shared := records[0].shared:
+                connection.execute(tables.arrays.insert(), shared.to_row())
             connection.execute(jobs.insert(), [record.to_row() for record in records])
 
         try:
@@ -238,7 +241,8 @@ class Submitter:
         except StoreUnavailable as error:
             # It may have been only the answer that was lost, and a refused job must never run.
             journal.execute(jobs.delete().where(jobs.c.submission == submission["id"]))
-            journal.execute(submissions.delete().where(submissions.c.id == submission["id"]))
+            for table in submissions, tables.arrays:
+                journal.execute(table.delete().where(table.c.id == submission["id"]))
             raise StoreUnavailable(f"The job was not submitted. {error}") from None
 
 

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from muster.core.api.model import Health
 from muster.errors import InvalidInput
 from muster.server import shapes
+from muster.server.history.record import RecordReader, spec_to_json
 from muster.server.routes import Administrator, Server
 from muster.server.scheduling.policy_source import without_secrets
 from muster.server.shapes import about
@@ -100,8 +101,9 @@ def _jobs(period: Period, connection: sa.Connection) -> list[ExportedJob]:
     for job, started, ended in connection.execute(theirs.where(present).order_by(runs.c.run)):
         ran[job].append((started, ended))
     listed = sa.select(jobs.c.number, jobs.c.spec, jobs.c.state, jobs.c.ended).where(present)
+    whole = RecordReader(connection).spec
     return [
-        ExportedJob(spec=spec, state=state, runs=ran[number], ended=ended)
+        ExportedJob(spec=spec_to_json(whole(spec)), state=state, runs=ran[number], ended=ended)
         for number, spec, state, ended in connection.execute(listed.order_by(jobs.c.number))
     ]
 

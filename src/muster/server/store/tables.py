@@ -37,6 +37,14 @@ submissions = Table(
     Index("submissions_by_key", "user", "key", unique=True),
 )
 
+arrays = Table(
+    "arrays",
+    metadata,
+    _key("id", Number),  # That of its submission.
+    _required("spec", Json),  # Its jobs' rows hold only what differs from this
+    _required("slurm", Json),  # and from this, which is their fact of that name.
+)
+
 jobs = Table(
     "jobs",
     metadata,
@@ -49,7 +57,7 @@ jobs = Table(
     _required("array", Text),
     Column("array_index", Number),
     Column("submission", Number),
-    _required("spec", Json),  # A JobSpec; see `history.record.spec_from_json`.
+    _required("spec", Json),  # A JobSpec; read it with `history.record.RecordReader`.
     _required("state", Text),
     _required("gpus", Double),
     _required("submitted", Double),
