@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -97,6 +98,11 @@ class Lab:
             with contextlib.suppress(psutil.Error):
                 if process.environ().get("RIG") == str(self.folder):
                     process.kill()
+
+    def lose_database(self):
+        for path in (self.folder / "state").iterdir():
+            if path.name not in ("runs", "logs"):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     def set_cards(self, cards):
         (self.folder / "cards.new").write_text(json.dumps(cards))

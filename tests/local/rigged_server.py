@@ -1,8 +1,9 @@
 """`muster`, with faults that a test can cause through the folder named by RIG.
 
-`cards.json` is what NVML reports. `clock` holds seconds to add to the machine's time. With
-CRASH_AFTER=N, the process kills itself at the Nth line that it runs while starting or settling a
-run, which reaches moments too brief for a timer to hit.
+`cards.json` is what NVML reports. `clock` holds seconds to add to the machine's time. While
+`immortal-PID` exists, the server's SIGKILL does not end that process, as if it hung in a driver.
+With CRASH_AFTER=N, the process kills itself at the Nth line that it runs while starting or settling
+a run, which reaches moments too brief for a timer to hit.
 """
 
 import contextlib
@@ -12,12 +13,18 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import pynvml
 
 from muster.cli import main
 from tests.local.fake_nvml import FakeLibrary
 
 CRITICAL = {"_begin", "_carry_out", "_hold", "_settle", "create", "find", "remove", "spawn", "tell"}
+CRITICAL |= {"fork", "note_stop", "_kill_leftovers"}
+
+
+def kill_unless_immortal(rig, real=psutil.Process.kill):
+    return lambda process: (rig / f"immortal-{process.pid}").exists() or real(process)
 
 
 def shifted_clock(path, real=time.time):
@@ -48,6 +55,7 @@ if __name__ == "__main__":
     rig = Path(os.environ["RIG"])
     pynvml.nvmlLib = FakeLibrary(rig / "cards.json")
     time.time = shifted_clock(rig / "clock")
+    psutil.Process.kill = kill_unless_immortal(rig)
     if lines := os.environ.get("CRASH_AFTER"):
         crash_after(int(lines))
     main()

@@ -76,9 +76,7 @@ def test_a_job_that_a_lost_database_started_keeps_its_gpus_until_it_ends(make_la
     lab = make_lab(gpus="h100=1")
     lab.logged(old := lab.submit(f"echo old; {hold('go')}"))
     lab.kill()
-    for path in (lab.folder / "state").iterdir():
-        if path.name not in ("runs", "logs"):
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+    lab.lose_database()
     lab.start()
     job = lab.submit("echo new")
     assert lab.state(job) == "queued" and "earlier database" in lab.muster("status").stdout

@@ -22,7 +22,7 @@ from muster.core.api.model import JobSpec, Placement, PodGroup
 from muster.driver import Launch, RecordedRun
 from muster.errors import MusterError
 from muster.formats.kubernetes.launches import REQUEUE, PodLaunch
-from muster.formats.signals import signal_order
+from muster.formats.signals import exit_status, signal_order
 from muster.local import slurm
 from muster.local.files import Files
 from muster.local.launch import make_plan
@@ -123,7 +123,7 @@ class _Run:
             self._stop()
             time.sleep(_POLL_SECONDS)
         self._files.finish()
-        return 128 - status if status < 0 else status
+        return exit_status(status)
 
     def _redirect(self) -> None:
         for stream, path in self._plan.files.items():

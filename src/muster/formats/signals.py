@@ -19,3 +19,8 @@ def signal_order(name: str) -> tuple[int, str]:
         if short in (known, str(number)):
             return number, to
     raise InvalidInput(unknown("signal for a job", short, SIGNALS))
+
+
+def exit_status(code: int) -> int:
+    """A process's end as a shell tells it, from Python's return code: negative for a signal."""
+    return 128 - code if code < 0 else code

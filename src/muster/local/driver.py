@@ -26,18 +26,20 @@ from muster.core.api.model import JobSpec, Seconds
 from muster.core.api.rentals import Rent, RentalRefused
 from muster.driver import Driver, Host, Launch, RecordedRun
 from muster.errors import MusterError
-from muster.formats.signals import signal_order
+from muster.formats.signals import exit_status, signal_order
 from muster.formats.values import round_duration
 from muster.local import launch, logs
+from muster.local.forker import Forker
 from muster.local.gpus import DetectedGpus, Gpus
 from muster.local.machine import Machine
-from muster.local.records import Cause, Notify, Retract, RunFolder, RunPlan, SendSignal, Stop
+from muster.local.records import Cause, Notify, Retract, RunFolder, RunPlan, SendSignal
 from muster.local.runs import LiveRun
 from muster.local.sensors import Sensors
 
 log = logging.getLogger(__name__)
 
 _LOOK_EVERY_SECONDS = 1
+_NAMED_SURVIVORS = 5
 
 
 class LocalDriver(Driver):
@@ -51,6 +53,7 @@ class LocalDriver(Driver):
         self.live: dict[str, LiveRun] = {}
         self.finished: dict[str, RunFolder] = {}  # Kept until the store has the result.
         self.strays: list[LiveRun] = []  # Runs that the store has never heard of.
+        self.forker = Forker()
         self.batches: asyncio.Queue[Sequence[Instruction]] = asyncio.Queue()
         self.unwatched: asyncio.Queue[tuple[str, LiveRun]] = asyncio.Queue()
 
@@ -69,16 +72,18 @@ class LocalDriver(Driver):
                 never_began.append(run)
                 continue
             found.tell(Retract())  # The core warns it again if there is still cause.
-            if found.orders is None:
+            if found.is_over():
                 await self._settle(run.job, found)
-            else:
-                found.has_new_checkpoint()  # Or an old save would pass for one of this moment.
-                self._hold(run.job, found)
+                continue
+            found.has_new_checkpoint()  # Or an old save would pass for one of this moment.
+            self._hold(run.job, found)
+            if cause := folder.stop() or folder.status().stop:
+                found.stop(cause, host.policy.local.supervisor_timeout)
         for folder in map(RunFolder, unclaimed):
-            if (orders := folder.connect()) is None:
+            if (stray := LiveRun.find(folder)) is None or stray.is_over():
                 folder.remove()
             else:
-                self.strays.append(stray := LiveRun(folder, folder.plan(), orders))
+                self.strays.append(stray)
                 self.unwatched.put_nowait(("", stray))
         await self.sensors.read()
         for run in never_began:
@@ -89,11 +94,12 @@ class LocalDriver(Driver):
                 self._begin(run)
 
     async def run(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._obey())
-            tasks.create_task(self._look_around())
-            while True:
-                tasks.create_task(self._settle(*await self.unwatched.get()))
+        with contextlib.closing(self.forker):
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._obey())
+                tasks.create_task(self._look_around())
+                while True:
+                    tasks.create_task(self._settle(*await self.unwatched.get()))
 
     def carry_out(self, instructions: Sequence[Instruction]) -> None:
         self.batches.put_nowait(instructions)
@@ -133,11 +139,24 @@ class LocalDriver(Driver):
         return await self.sensors.activity()
 
     def notes(self) -> list[str]:
-        return [f"{device.label} {state}." for device, state in self.machine.outside.items()] + [
-            f"Job {stray.plan.environment['MUSTER_JOB_ID']} of an earlier database still runs, as "
-            f"process {stray.folder.status().session}. Its GPUs are held until it ends."
-            for stray in self.strays
-        ]
+        notes = [f"{device.label} {state}." for device, state in self.machine.outside.items()]
+        for run in *self.live.values(), *self.strays:
+            if run.survivors:
+                notes.append(f"Job {run.plan.job} is over. {self._withheld(run)}")
+            elif run in self.strays:
+                notes.append(
+                    f"Job {run.plan.job} of an earlier database still runs, as process "
+                    f"{run.folder.status().session}. Its GPUs are held until it ends."
+                )
+        return notes
+
+    def _withheld(self, run: LiveRun) -> str:
+        labels = [d.label for d in self.machine.gpus.devices if d.id in run.plan.devices]
+        return (
+            f"SIGKILL has not ended {len(run.survivors)} of its processes "
+            f"({'; '.join(run.survivors[:_NAMED_SURVIVORS])}). Until they are gone, it keeps "
+            f"{', '.join(labels) or 'its place'}."
+        )
 
     async def _obey(self) -> None:
         while True:
@@ -158,7 +177,7 @@ class LocalDriver(Driver):
             case Withdraw() if live:
                 live.tell(Retract())
             case StopPods(reason=reason) if live:
-                live.tell(Stop(Cause.of(reason)))
+                live.stop(Cause.of(reason), self.host.policy.local.supervisor_timeout)
             case StopPods() if job not in self.finished:
                 with contextlib.suppress(OSError):
                     self._log(job).touch()  # It never began, so its log is empty, not deleted.
@@ -196,7 +215,7 @@ class LocalDriver(Driver):
                 self._log(run.job),
                 self.host.policy.local,
             )
-            self._hold(run.job, LiveRun.spawn(folder, plan))
+            self._hold(run.job, LiveRun.spawn(folder, plan, self.forker))
         except OSError as error:
             log.warning("Job %s could not be started: %s", run.job, error)
             folder.remove()
@@ -215,9 +234,18 @@ class LocalDriver(Driver):
         self.unwatched.put_nowait((job, run))
 
     async def _settle(self, job: str, run: LiveRun) -> None:
-        status = await run.finished()
+        def stuck() -> None:
+            log.warning("Job %s is over. %s", run.plan.job, self._withheld(run))
+            self.host.annotate(job, report=self._withheld(run))
+
+        status = await run.finished(stuck)
+        if run.survivors:
+            self.host.annotate(job, report=None)
         if status.exit_code and not status.stop:
             await self.sensors.read()  # Its GPU may be to blame.
+        saved = run.has_new_checkpoint()
+        if not status.done:
+            run.plan.remove_mailbox()
         if run in self.strays:
             self.strays.remove(run)
             run.folder.remove()
@@ -229,10 +257,10 @@ class LocalDriver(Driver):
             return
         self.finished[job] = run.folder
         self.sensors.post_outside_use()
-        if run.has_new_checkpoint():
+        if saved:
             self.host.post(events.CheckpointSaved(job))
         if (code := status.exit_code) is not None:
-            self.host.annotate(job, exit_status=128 - code if code < 0 else code)
+            self.host.annotate(job, exit_status=exit_status(code))
         if status.done:
             self.host.annotate(
                 job, cpu_millis_used=status.cpu_millis, memory_bytes_used=status.memory_bytes
@@ -242,14 +270,17 @@ class LocalDriver(Driver):
             self.host.post(events.JobCancelled(job))  # A full disk may have kept it from the store.
         if status.begun:
             self.host.post(events.PodsGone(job, *run.outcome(status, expected)))
-        else:
+            return
+        if view.state is not JobState.STOPPING:
             self.host.post(events.StartFailed(job, "its supervisor did not start; see its log"))
-            self.host.post(events.PodsGone(job, untouched=True))
+        self.host.post(events.PodsGone(job, untouched=True))
 
     async def _look_around(self) -> None:
         while True:
             await asyncio.sleep(_LOOK_EVERY_SECONDS)
+            self.forker.resume()
             for job, run in self.live.items():
+                run.resume()
                 if run.has_new_checkpoint():
                     self.host.post(events.CheckpointSaved(job, run.is_ready_to_stop()))
             await self.sensors.read()

@@ -59,6 +59,7 @@ def make_plan(
         devices=devices,
         port=_free_port(ports_in_use),
         booted=boot_id(),
+        mark=2**62 + secrets.randbits(62),  # Far above any limit that is meant as one.
         attach=launch.settings.get("attach", ""),
         script=launch.script,
         slurm=launch.slurm,

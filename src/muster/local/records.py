@@ -3,6 +3,7 @@
 A supervisor outlives the server that started it, upgrades included, so these shapes only grow.
 """
 
+import contextlib
 import errno
 import json
 import os
@@ -45,6 +46,11 @@ class RunPlan(Struct, frozen=True, kw_only=True):
     files: dict[int, str] = {}  # In place of the standard streams, by their numbers.
     append: bool = False
     checkpoint_dir: str = ""  # Where to notice the job's saves.
+    mark: int = 0  # By which its processes are known if its supervisor dies.
+
+    @property
+    def job(self) -> str:
+        return self.environment["MUSTER_JOB_ID"]
 
     @property
     def notice_file(self) -> Path:
@@ -74,9 +80,9 @@ class Cause(Struct, frozen=True):
 
     @classmethod
     def of(cls, reason: StopReason) -> "Cause":
-        return cls(
-            reason.then, reason.sentence()[:_SENTENCE_LENGTH].encode(errors="replace").decode()
-        )
+        # A name that is not UTF-8 cannot go into JSON, so its odd bytes are spelled out.
+        sentence = reason.sentence().encode(errors="backslashreplace").decode()
+        return cls(reason.then, sentence[:_SENTENCE_LENGTH])
 
 
 class Notify(Struct, frozen=True, tag=True):
@@ -118,7 +124,7 @@ class RunStatus(Struct, kw_only=True):
 
 
 class RunFolder:
-    """The files of one run: its plan, its status and the pipe for its orders."""
+    """The files of one run: its plan, its status, the pipe for its orders, and any stop."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -158,11 +164,23 @@ class RunFolder:
         except (FileNotFoundError, msgspec.DecodeError):
             return RunStatus()  # The server died while it made this folder.
 
-    def save(self, status: RunStatus) -> None:
+    def save(self, status: RunStatus, sync: bool = True) -> None:
         """Overwrite in place, which needs no new blocks and so works on a full disk."""
         with open(self.path / "status", "r+b", buffering=0) as file:
             file.write(_padded(status))
-            os.fsync(file.fileno())
+            if sync:
+                os.fsync(file.fileno())
+
+    def note_stop(self, cause: Cause) -> None:
+        """The server's own note of the order, in case the supervisor never reads it."""
+        with contextlib.suppress(OSError):  # A full disk must not keep a job from being stopped.
+            (self.path / "stop").write_bytes(msgspec.json.encode(cause))
+
+    def stop(self) -> Cause | None:
+        try:
+            return msgspec.json.decode((self.path / "stop").read_bytes(), type=Cause)
+        except (FileNotFoundError, msgspec.DecodeError):
+            return None  # There is none, or it did not fit on the disk.
 
     def connect(self) -> int | None:
         """Open the pipe for orders. That fails exactly when no supervisor holds its other end."""

@@ -4,17 +4,20 @@ import asyncio
 import contextlib
 import os
 import signal
-import subprocess
-import sys
-import time
+from collections.abc import Callable
 
 import msgspec
 import psutil
 
 from muster.core.api.lifecycle import JobState
+from muster.core.api.model import Seconds
+from muster.local import leftovers
+from muster.local.forker import Forker
 from muster.local.launch import boot_id
-from muster.local.records import Order, RunFolder, RunPlan, RunStatus
+from muster.local.records import Cause, Order, RunFolder, RunPlan, RunStatus, Stop
 from muster.training.reports import READY
+
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0  # Between attempts to kill what is left of a run.
 
 
 class LiveRun:
@@ -22,8 +25,13 @@ class LiveRun:
         self.folder = folder
         self.plan = plan
         self.orders = orders  # None once the supervisor is gone.
-        self.child: subprocess.Popen[bytes] | None = None
         self.checkpointed = 0.0
+        self.survivors: list[str] = []  # Its processes that SIGKILL has not ended.
+        self._supervisor = 0
+        self._left: set[psutil.Process] = set()
+        self._stop: Cause | None = None
+        self._overdue: asyncio.TimerHandle | None = None
+        self._unsupervised = asyncio.Event()
 
     @classmethod
     def find(cls, folder: RunFolder) -> "LiveRun | None":
@@ -34,22 +42,45 @@ class LiveRun:
         return cls(folder, folder.plan(), orders)
 
     @classmethod
-    def spawn(cls, folder: RunFolder, plan: RunPlan) -> "LiveRun":
+    def spawn(cls, folder: RunFolder, plan: RunPlan, forker: Forker) -> "LiveRun":
         folder.create(plan)
-        # The supervisor inherits the pipe, so there is no moment at which it exists and a later
-        # server could think that it does not.
+        # The supervisor is handed the pipe, so there is no moment at which it exists, or is about
+        # to, and a later server could think that it does not.
         with open(folder.orders, "r+b", buffering=0) as pipe, open(plan.log, "ab") as log:
-            child = subprocess.Popen(
-                [sys.executable, "-Pm", "muster.local.supervisor", folder.path, str(pipe.fileno())],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                pass_fds=[pipe.fileno()],
-                start_new_session=True,
-            )
-            run = cls(folder, plan, folder.connect())
-        run.child = child
+            run = cls(folder, plan, orders := folder.connect())
+            try:
+                forker.fork(folder, pipe.fileno(), log.fileno())
+            except OSError:
+                assert orders is not None
+                os.close(orders)
+                raise
         return run
+
+    def is_over(self) -> bool:
+        """Whether its supervisor has exited, and none of its processes can be left."""
+        return self.orders is None and (self.folder.status().done or self.plan.booted != boot_id())
+
+    def supervisor(self) -> int:
+        """Its process id, or 0 before it has begun and once it is gone."""
+        if self.orders is None:
+            return 0
+        self._supervisor = self._supervisor or self.folder.status().supervisor
+        return self._supervisor
+
+    def resume(self) -> None:
+        """Undo any SIGSTOP of the supervisor, which would hold up the job's output and its end."""
+        if pid := self.supervisor():
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGCONT)
+
+    def stop(self, cause: Cause, patience: Seconds) -> None:
+        """Tell the supervisor to end the run. It has the grace period and `patience` to do so."""
+        self.folder.note_stop(cause)
+        self._stop = cause
+        self.tell(Stop(cause))
+        self._overdue = self._overdue or asyncio.get_running_loop().call_later(
+            self.plan.grace_seconds + patience, self._give_up
+        )
 
     def tell(self, order: Order) -> None:
         if self.orders is not None:
@@ -69,25 +100,46 @@ class LiveRun:
             return file.read(len(READY) + 1) == READY
         return False
 
-    async def finished(self) -> RunStatus:
-        """Wait until none of the run's processes is left."""
+    async def finished(self, stuck: Callable[[], None]) -> RunStatus:
+        """Wait until none of the run's processes is left. `stuck` hears of new `survivors`."""
         watched = self.orders is not None
         if self.orders is not None:
-            loop, closed = asyncio.get_running_loop(), asyncio.Event()
-            loop.add_reader(self.orders, closed.set)  # It fires when the other end is closed.
+            loop = asyncio.get_running_loop()
+            loop.add_reader(self.orders, self._unsupervised.set)  # When the other end is closed.
             try:
-                await closed.wait()
+                await self._unsupervised.wait()
             finally:
                 loop.remove_reader(self.orders)
                 os.close(self.orders)
                 self.orders = None
-        while self.child and self.child.poll() is None:
-            await asyncio.sleep(0.005)
+                if self._overdue:
+                    self._overdue.cancel()
         status = self.folder.status()
-        if status.begun and not status.done:
+        if not status.done and (status.begun or self._stop):
             # A session's number may have been given out again while nobody was watching.
-            await asyncio.to_thread(_kill_orphans, self.plan, status.session if watched else None)
+            await self._kill_leftovers(status.session if watched else 0, stuck)
+            status = self.folder.status()
+        if status.exit_code is None:
+            status.stop = status.stop or self._stop or self.folder.stop()
         return status
+
+    def _give_up(self) -> None:
+        if pid := self.supervisor():
+            with contextlib.suppress(psutil.Error):
+                self._left = {psutil.Process(pid)}
+        self._unsupervised.set()
+
+    async def _kill_leftovers(self, session: int, stuck: Callable[[], None]) -> None:
+        """Do the last duty of a supervisor that has died or hangs."""
+        pause = _SHORTEST_PAUSE
+        while left := await asyncio.to_thread(leftovers.kill, self.plan, session, self._left):
+            self._left = left
+            named = sorted(map(leftovers.describe, left))
+            if pause == _LONGEST_PAUSE and named != self.survivors:
+                self.survivors = named
+                stuck()
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
 
     def outcome(self, status: RunStatus, expected: bool) -> tuple[JobState | None, str]:
         """Say how the run ended, as `PodsGone` does. `expected`: the core has told it to go."""
@@ -107,24 +159,3 @@ class LiveRun:
         if code < 0:
             return JobState.FAILED, f"signal {-code} ({signal.strsignal(-code)})"
         return JobState.FAILED if code else JobState.SUCCEEDED, f"exit status {code}"
-
-
-def _kill_orphans(plan: RunPlan, session: int | None) -> None:
-    """Do a killed supervisor's last duty. Its processes are known by their environment."""
-
-    def belongs(process: psutil.Process) -> bool:
-        try:
-            return process.status() != psutil.STATUS_ZOMBIE and (
-                (bool(session) and os.getsid(process.pid) == session)
-                or process.environ().get("MUSTER_NOTICE_FILE") == str(plan.notice_file)
-            )
-        except (psutil.Error, OSError):
-            return False
-
-    while orphans := [p for p in psutil.process_iter() if p.pid != os.getpid() and belongs(p)]:
-        for orphan in orphans:
-            with contextlib.suppress(psutil.Error):
-                for process in *orphan.children(recursive=True), orphan:
-                    process.kill()
-        time.sleep(0.05)
-    plan.remove_mailbox()

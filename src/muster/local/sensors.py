@@ -117,7 +117,7 @@ def _outsiders(
     found = {device: reading.fault for device, reading in readings.items() if reading.fault}
     if not any(reading.pids for reading in readings.values()):
         return found, strayed
-    supervisors = {pid: run for run in runs if (pid := run.folder.status().supervisor)}
+    supervisors = {pid: run for run in runs if (pid := run.supervisor())}
     held = held_by(run.plan for run in runs)
     used = "is used outside the queue by"
     for device, reading in readings.items():
@@ -128,7 +128,7 @@ def _outsiders(
                     (supervisors[p.pid] for p in process.parents() if p.pid in supervisors), None
                 )
                 if run and device.id not in run.plan.devices:
-                    job, strayed[run] = run.plan.environment["MUSTER_JOB_ID"], device
+                    job, strayed[run] = run.plan.job, device
                     found[device] = f"is used by job {job}, which was not given it"
                 elif not run and process.name() not in ignored:
                     found[device] = f"{used} {process.username()} ({process.name()}, pid {pid})"

@@ -22,21 +22,35 @@ from typing import NoReturn
 import msgspec
 import psutil
 
-from muster.local import slurm
+from muster.local import leftovers, slurm
 from muster.local.files import Files
 from muster.local.records import Notify, Order, Retract, RunFolder, RunPlan, SendSignal, Stop
 from muster.local.streams import Output, attach
 from muster.training import reports, saves
 
 _PR_SET_CHILD_SUBREAPER = 36
+_CAUGHT = signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2
+# A job must not inherit what Python ignores, nor what the server was started with, as by nohup.
+_IGNORED = (n for n in signal.valid_signals() if signal.getsignal(n) == signal.SIG_IGN)
+_TO_RESET = {*_IGNORED, *_CAUGHT, signal.SIGTERM}
 _KILL_EVERY_SECONDS = 0.05
 _MEASURE_EVERY_SECONDS = 15
 
 
+def supervise(folder: RunFolder, orders: int) -> NoReturn:
+    os.set_inheritable(orders, False)
+    leftovers.mark(plan := folder.plan())
+    with contextlib.suppress(OSError):  # Its name in `ps`, where all have one command line.
+        Path("/proc/self/comm").write_text(f"job-{plan.job}")
+    if not folder.stop():  # Or it has come so late that the server may have given up on it.
+        Supervisor(folder, plan, orders).run()
+    os._exit(0)
+
+
 class Supervisor:
-    def __init__(self, folder: RunFolder, orders: int) -> None:
+    def __init__(self, folder: RunFolder, plan: RunPlan, orders: int) -> None:
         self.folder = folder
-        self.plan = folder.plan()
+        self.plan = plan
         self.status = folder.status()
         self.orders = orders
         self.unread = b""
@@ -54,9 +68,9 @@ class Supervisor:
         self.folder.save(self.status)
         outputs = Output(self.log.write), Output(self.log.write)
         files = Files(self.plan)
-        self.status.session = start(self.plan, files, *outputs)
+        self.status.session = start(self.plan, self.orders, files, *outputs)
         files.follow(self.log.write)
-        self.save()
+        self.save(sync=False)  # A process id means nothing after a loss of power.
         while self.reap():
             sleep = min(self.enforce_grace(), self.measure_memory())
             sources = [output.source for output in outputs if not output.unsent]
@@ -84,25 +98,28 @@ class Supervisor:
         woken, wake = os.pipe()
         os.set_blocking(wake, False)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-        for number in signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2:
+        for number in _CAUGHT:
             signal.signal(number, lambda *_: None)
         signal.signal(signal.SIGTERM, lambda *_: setattr(self.status, "signalled", True))
         return woken
 
     def reap(self) -> bool:
         """Collect the dead, and say whether any process is left."""
+        exited = False
         while True:
             try:
                 pid, wait_status = os.waitpid(-1, os.WNOHANG)
             except ChildProcessError:
+                if exited:
+                    self.save(sync=False)  # The last save, which is synced, follows.
                 return False
             if pid == 0:
-                if self.status.exit_code is not None:
+                if exited:
+                    self.save()  # What it has left behind may take long to go.
                     self.terminate()
                 return True
             if pid == self.status.session and self.status.exit_code is None:
-                self.status.exit_code = os.waitstatus_to_exitcode(wait_status)
-                self.save()
+                self.status.exit_code, exited = os.waitstatus_to_exitcode(wait_status), True
 
     def read_orders(self) -> None:
         *lines, self.unread = (self.unread + os.read(self.orders, 1 << 16)).split(b"\n")
@@ -169,10 +186,10 @@ class Supervisor:
         # The kernel knows the peak of the largest process, even one between measurements.
         self.status.memory_bytes = max(self.status.memory_bytes, 1024 * used.ru_maxrss)
 
-    def save(self) -> bool:
+    def save(self, sync: bool = True) -> bool:
         """Write the status, and say whether there is no need to try again."""
         try:
-            self.folder.save(self.status)
+            self.folder.save(self.status, sync)
         except OSError as error:
             return isinstance(error, FileNotFoundError)  # With the folder gone, nobody will ask.
         return True
@@ -202,11 +219,12 @@ class Log:
         self.lost += len(data) - written
 
 
-def start(plan: RunPlan, files: Files, stdout: Output, stderr: Output) -> int:
+def start(plan: RunPlan, orders: int, files: Files, stdout: Output, stderr: Output) -> int:
     """Fork the command in a session of its own, and return once it has been executed."""
     executed, executing = os.pipe()
     pid = os.fork()
     if pid == 0:
+        os.close(orders)  # The pipe says that the supervisor lives, so nobody else may hold it.
         become(plan, files, stdout, stderr)
     for descriptor in executing, stdout.reader_end, stderr.reader_end:
         os.close(descriptor)
@@ -220,7 +238,7 @@ def become(plan: RunPlan, files: Files, stdout: Output, stderr: Output) -> NoRet
     step, exit_status = f"become user {plan.uid}", 126
     try:
         os.setsid()
-        for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+        for number in _TO_RESET:
             signal.signal(number, signal.SIG_DFL)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(stdout.job_end, 1)
@@ -249,7 +267,7 @@ def become(plan: RunPlan, files: Files, stdout: Output, stderr: Output) -> NoRet
         cause = error.strerror if isinstance(error, OSError) else error
         if isinstance(error, OSError) and error.errno == errno.ENOEXEC:
             exit_status, cause = 126, f"{cause}. A script needs a first line such as #!/bin/sh"
-        os.write(2, f"muster: cannot {step}: {cause}\n".encode(errors="replace"))
+        os.write(2, f"muster: cannot {step}: {cause}\n".encode(errors="backslashreplace"))
     finally:
         os._exit(exit_status)
 
@@ -313,8 +331,5 @@ def signal_descendants(*numbers: int) -> None:
                     process.send_signal(number)
 
 
-if __name__ == "__main__":
-    orders = int(sys.argv[2])
-    os.set_inheritable(orders, False)
-    Supervisor(RunFolder(Path(sys.argv[1])), orders).run()
-    os._exit(0)
+if __name__ == "__main__":  # As an earlier release's server starts it, until that is restarted.
+    supervise(RunFolder(Path(sys.argv[1])), int(sys.argv[2]))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from muster.core.api.policy.values import Count, Duration
+from muster.core.api.policy.values import Count, Duration, PositiveDuration
 
 
 @dataclass(frozen=True)
@@ -11,6 +11,8 @@ class Local:
 
     grace: Duration = 30
     """How long a job's processes have between SIGTERM and SIGKILL."""
+    supervisor_timeout: PositiveDuration = 10
+    """How long past `grace` a stopped job's supervisor has to finish. Then it is killed too."""
     max_jobs: Count = 512
     """The most jobs that run at once on the GPUs of one class, those that need no GPU included."""
     log_limit_mib: Count = 1024

@@ -18,7 +18,7 @@ from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge, wait
 from pathlib import Path
 
-from muster.formats.signals import SIGNALS
+from muster.formats.signals import SIGNALS, exit_status
 
 PORT = 29321
 SHARE = "MUSTER_POD_SHARE"
@@ -166,7 +166,6 @@ def _run_share(
                         connection.send_bytes(bytes([streams[source]]) + data)
                     else:
                         del streams[source]
-            status = srun.wait()
-            connection.send_bytes(bytes([_STATUS, 128 - status if status < 0 else status]))
+            connection.send_bytes(bytes([_STATUS, exit_status(srun.wait())]))
         finally:
             srun.terminate()

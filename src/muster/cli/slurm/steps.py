@@ -21,6 +21,7 @@ from muster.errors import InvalidInput, MusterError
 from muster.formats import file_patterns
 from muster.formats.sbatch import spellings
 from muster.formats.sbatch.options import Given, Options, overlay
+from muster.formats.signals import exit_status
 from muster.local.files import open_output
 from muster.local.slurm import STEPS_FILE
 
@@ -264,7 +265,7 @@ class Step(Reader):
             if code:
                 how = signal.strsignal(-code) if code < 0 else f"Exited with exit code {code}"
                 complain(f"{node}: task {rank}: {how}")
-        return max(128 - code if code < 0 else code for code in statuses)
+        return max(map(exit_status, statuses))
 
 
 def _label(pipe: IO[bytes], target: int, label: bytes) -> None:

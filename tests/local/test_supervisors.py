@@ -1,0 +1,110 @@
+"""What becomes of a job when its supervisor, or the process that forks them, dies or hangs."""
+
+import contextlib
+import os
+import signal
+
+import psutil
+import pytest
+
+from tests.local.harness import QUICK, TWO_TEAMS, alive, hold, until
+
+# It has no parent, session, environment or open file by which to tell whose it is.
+DAEMON = "echo $PPID; setsid sh -c 'env -i sleep 600 <&- >&- 2>&- & echo $!'; exec sleep 600"
+
+
+def start_daemon(lab, **options):
+    job = lab.submit(DAEMON, **options)
+    supervisor, daemon = map(int, lab.logged(job, times=2).split())
+    process = psutil.Process(daemon)
+    until(lambda: process.ppid() == supervisor and process.name() == "sleep")
+    return job, supervisor, daemon
+
+
+def test_a_daemon_is_ended_before_the_gpus_of_a_killed_supervisor_are_given_out(lab):
+    _, _, bystander = start_daemon(lab)
+    job, supervisor, daemon = start_daemon(lab, gpus=3)
+    assert psutil.Process(supervisor).name() == f"job-{job}"
+    after = lab.submit(f"grep -s State /proc/{daemon}/status | grep -v zombie; true")
+    os.kill(supervisor, signal.SIGKILL)
+    assert lab.result(after) == ("succeeded", 0) and lab.log(after) == ""
+    assert lab.result(job) == ("failed", None) and alive(bystander)
+
+
+def test_a_daemon_that_will_not_die_keeps_its_gpus_visibly_and_across_restarts(make_lab):
+    lab = make_lab(gpus="h100=1")
+    job, supervisor, daemon = start_daemon(lab)
+    waiting = lab.submit("true")
+    try:
+        lab.open(f"immortal-{daemon}")
+        lab.kill()
+        os.kill(supervisor, signal.SIGKILL)
+        for lost_database in False, True:
+            lab.start()
+            (note,) = until(lambda: [n for n in lab.answers()["notes"] if "SIGKILL" in n])
+            assert f"Job {job} " in note and f"(sleep, pid {daemon})" in note and "GPU 0" in note
+            if lost_database:
+                waiting = lab.submit("true")
+            else:
+                assert lab.client.job(job)["facts"]["report"] in note
+                assert lab.state(waiting) == "queued"
+                lab.kill()
+                lab.lose_database()
+        assert lab.state(waiting) == "queued"
+        (lab.folder / f"immortal-{daemon}").unlink()
+        assert lab.result(waiting) == ("succeeded", 0) and not alive(daemon)
+        assert not lab.answers()["notes"]
+    finally:
+        if alive(daemon):
+            os.kill(daemon, signal.SIGKILL)
+
+
+def test_a_supervisor_that_a_signal_has_stopped_is_continued(lab):
+    job = lab.submit(f"echo $PPID; {hold('thaw')}; exit 3")
+    os.kill(int(lab.logged(job)), signal.SIGSTOP)
+    lab.open("thaw")
+    assert lab.result(job) == ("failed", 3)
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_supervisor_that_hangs_is_killed_and_the_stop_keeps_its_meaning(make_lab, restart):
+    policy = QUICK.replace("60s", "0.1s").replace("0.5s", "0.5s, supervisor_timeout: 1s")
+    lab = make_lab(policy=policy + TWO_TEAMS, gpus="h100=2")
+    # Opening this pipe to write a notice blocks for ever, as on a file system that hangs.
+    script = f"[ $MUSTER_RESTART_COUNT = 1 ] && exit; mkfifo $MUSTER_NOTICE_FILE.new; {DAEMON}"
+    job = lab.submit(script, team="b", gpus=2, interruptible=True)
+    pids = lab.logged(job, times=2).split()
+    claimant = lab.submit("true", team="a")
+    if restart:
+        until(lambda: list(lab.folder.glob("state/runs/*/stop")) or not alive(pids[0]))
+        lab.kill()
+        lab.start()
+    assert lab.result(claimant) == ("succeeded", 0) and not any(map(alive, pids))
+    assert lab.result(job) == ("succeeded", 0) and lab.client.job(job)["runs"] == 2
+
+
+def test_jobs_outlive_the_forker_and_another_takes_its_place(lab):
+    job = lab.submit(f"echo $PPID; {hold('forker')}")
+    forker = psutil.Process(int(lab.logged(job))).parent()
+    assert forker.ppid() == lab.server.pid
+    forker.suspend()
+    assert lab.result(lab.submit("true")) == ("succeeded", 0)
+    forker.kill()
+    until(lambda: not alive(forker.pid))
+    assert lab.result(lab.submit("true")) == ("succeeded", 0)
+    lab.open("forker")
+    assert lab.result(job) == ("succeeded", 0)
+
+
+def test_a_start_that_waits_in_the_forker_of_a_killed_server_happens_once(make_lab):
+    lab = make_lab()
+    forker = psutil.Process(int(lab.logged(lab.submit("echo $PPID; exec sleep 600")))).parent()
+    forker.suspend()
+    job = lab.submit("echo once")
+    until(lambda: lab.state(job) not in ("queued", "starting"))
+    lab.kill()
+    lab.start()
+    with contextlib.suppress(psutil.NoSuchProcess):  # The first server may have continued it.
+        forker.resume()
+    assert lab.result(job) == ("succeeded", 0) and lab.log(job) == "once\n"
+    until(lambda: not alive(forker.pid))
