@@ -13,6 +13,9 @@ from muster.core.scheduler import Scheduler
 from muster.errors import MusterError
 from muster.policy import Policy
 
+MOST_PODS_FOLLOWED = 64
+"""How many pods' logs a driver reads at once for one client."""
+
 
 class Launch(Struct, frozen=True, kw_only=True):
     """How to run a job that was submitted to the server."""

@@ -19,4 +19,11 @@ class CreatedInCluster(MusterError):
     code = "created-in-cluster"
 
 
+class TooManyStreams(MusterError):
+    """The server will keep no more requests open for now, though it answers others."""
+
+    status = 429
+    code = "too-many-streams"
+
+
 DIRECTORY_DELETED = "The current directory has been deleted. Change to another."

@@ -11,12 +11,13 @@ from urllib.parse import quote
 from muster.client.answers import ENDED, Edited, Job, Receipt, Step, Why
 from muster.client.submission import FOR_A_CLUSTER, edit_body, request_body
 from muster.client.transport import NoAnswer, NotConnected, Transport, Unreachable
-from muster.errors import CreatedInCluster, InvalidInput
+from muster.errors import CreatedInCluster, InvalidInput, TooManyStreams
 
 T = TypeVar("T")
 
 _RESUBMIT_SECONDS = 10
 _RECONNECT_SECONDS = 600
+_POLL_SECONDS = 10
 
 
 class Client:
@@ -148,7 +149,12 @@ class Client:
 
         def ask() -> Job:
             seconds = max(min(end - time.monotonic(), 30), 0)
-            return cast(Job, self.request("GET", _path(job, "/wait"), query={"timeout": seconds}))
+            try:
+                path = _path(job, "/wait")
+                return cast(Job, self.request("GET", path, query={"timeout": seconds}))
+            except TooManyStreams:
+                time.sleep(min(seconds, _POLL_SECONDS))
+                return self.job(job)
 
         while True:
             answer = _persist(ask, min(_RECONNECT_SECONDS, end - time.monotonic()))

@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import urlencode, urlsplit
 
 from muster.addresses import local_socket
-from muster.errors import CreatedInCluster, InvalidInput, MusterError
+from muster.errors import CreatedInCluster, InvalidInput, MusterError, TooManyStreams
 
 _TIMEOUT_SECONDS = 90
 
@@ -127,8 +127,9 @@ class Transport:
     def _refusal(self, response: http.client.HTTPResponse) -> MusterError:
         try:
             message = str((answer := json.loads(response.read()))["error"])
-            if answer.get("code") == CreatedInCluster.code:
-                return CreatedInCluster(message)
+            for kind in CreatedInCluster, TooManyStreams:
+                if answer.get("code") == kind.code:
+                    return kind(message)
         except (ValueError, KeyError, TypeError):
             message = f"{self.address} answered {response.status} {response.reason}."
         if response.status in (400, 413, 422):

@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, suppress
 
+from muster import polling
+from muster.driver import MOST_PODS_FOLLOWED
 from muster.formats.kubernetes.objects import Pod
 from muster.formats.kubernetes.requests import GPU_RESOURCE
 from muster.kubernetes.connection.api import Api, ApiError
@@ -14,7 +16,6 @@ KEPT_BYTES = 2**18  # Of one run, shared between its first pods.
 _KEPT_PODS = 16
 _KEPT_LINES = 4096
 _DRAIN_SECONDS = 2
-_MOST_PODS = 64
 _LONGEST_LINE = 2**16
 _DEFAULT_CONTAINER = "kubectl.kubernetes.io/default-container"
 
@@ -40,7 +41,7 @@ async def job_logs(api: Api, tracked: Tracked, follow: bool) -> AsyncIterator[by
             shown.update(started)
             named = len(shown) > 1 or _is_gang(tracked)
             readers = [reader for reader in readers if not reader.done()]
-            if len(started) > (room := max(0, _MOST_PODS - len(readers))):
+            if len(started) > (room := max(0, MOST_PODS_FOLLOWED - len(readers))):
                 yield f"[{len(started) - room} more pods: use kubectl logs]\n".encode()
                 started = started[:room]
             batches = [[member] for member in started] if follow else [started] * bool(started)
@@ -48,7 +49,7 @@ async def job_logs(api: Api, tracked: Tracked, follow: bool) -> AsyncIterator[by
             if finished and not readers and chunks.empty():
                 return
             if chunks.empty():
-                await asyncio.sleep(0.05)
+                await polling.pause()
             while not chunks.empty():
                 yield chunks.get_nowait()
     finally:

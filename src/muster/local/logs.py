@@ -7,7 +7,8 @@ import re
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
-_POLL_SECONDS = 0.05
+from muster import polling
+
 _CHUNK_BYTES = 1 << 18
 
 
@@ -15,14 +16,20 @@ async def read(path: Path, may_grow: Callable[[], bool]) -> AsyncIterator[bytes]
     offset = 0
     while True:
         more = may_grow()  # Asked before reading, or the last words could be missed.
-        with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
-            while chunk := os.pread(file.fileno(), _CHUNK_BYTES, offset):
-                offset += len(chunk)
-                yield chunk
-                await asyncio.sleep(0)
+        while chunk := _chunk(path, offset):
+            offset += len(chunk)
+            yield chunk
+            await asyncio.sleep(0)
         if not more:
             return
-        await asyncio.sleep(_POLL_SECONDS)
+        await polling.pause()
+
+
+def _chunk(path: Path, offset: int) -> bytes:
+    """The file is opened anew each time, so that a slow reader holds no descriptor for it."""
+    with contextlib.suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
+        return os.pread(file.fileno(), _CHUNK_BYTES, offset)
+    return b""
 
 
 def highest_id(folder: Path) -> int:

@@ -38,6 +38,10 @@ class RequestLimits:
     """The steady rate allowed to each caller, who may save up ten seconds' worth."""
     waiting_jobs: Count = 200_000
     """The most unended jobs on a single machine."""
+    streams: Count = 2048
+    """The most requests that read a log or wait for a job at one time."""
+    streams_per_user: Count = 512
+    """The most such requests from one user."""
 
 
 @dataclass(frozen=True)

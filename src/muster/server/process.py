@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from muster import addresses
+from muster import addresses, descriptors
 from muster.driver import Driver, Host, Lease
 from muster.errors import MusterError
 from muster.server.api import listeners, tls
@@ -55,6 +55,7 @@ class Settings:
 def serve(settings: Settings, assemble: Assemble) -> None:
     """Run until SIGTERM or SIGINT. Jobs carry on afterwards."""
     log_to_standard_error()
+    descriptors.raise_limit()
     policy = read_policy(settings.policy)
     url = locate(settings.state, settings.database)
     with ExitStack() as stack:

@@ -12,6 +12,7 @@ from muster.server.dashboard.cluster_map import encode_map
 from muster.server.governance.quota_requests import QuotaRequests
 from muster.server.jobs.outputs import Outputs
 from muster.server.jobs.rightsizer import Rightsizer
+from muster.server.jobs.streams import Streams
 from muster.server.jobs.submission import Submitter
 from muster.server.monitoring.metrics import Metrics
 from muster.server.monitoring.node_health import HealthWatch
@@ -36,6 +37,7 @@ class Service:
         self.quota_requests = QuotaRequests(engine, self.policies)
         self.activity = Activity(engine)
         self.outputs = Outputs(engine)
+        self.streams = Streams(engine)
         self.rightsizer = Rightsizer(engine)
         self.submitter = Submitter(engine, self.rightsizer.fit)
         self.metrics = Metrics(engine, self.policies)

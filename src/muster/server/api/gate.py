@@ -10,7 +10,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from muster.driver import Identity
-from muster.errors import CreatedInCluster, InvalidInput, MusterError
+from muster.errors import InvalidInput, MusterError
 from muster.server import tokens
 from muster.server.callers import (
     Caller,
@@ -142,5 +142,5 @@ def refusal(error: MusterError) -> JSONResponse:
     status = getattr(error, "status", 400 if isinstance(error, InvalidInput) else 409)
     retry = {"Retry-After": "1"}
     headers = {401: {"WWW-Authenticate": "Bearer"}, 429: retry, 503: retry}.get(status)
-    code = {"code": error.code} if isinstance(error, CreatedInCluster) else {}
+    code = {"code": error.code} if hasattr(error, "code") else {}
     return JSONResponse({"error": storable(str(error))} | code, status, headers)

@@ -1,31 +1,24 @@
 """Routes that show jobs."""
 
 import asyncio
-from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query
-from fastapi.responses import StreamingResponse
 
+from muster import polling
 from muster.core.api.lifecycle import JobState
-from muster.errors import MusterError
-from muster.local import logs as local_logs
 from muster.server import shapes
 from muster.server.callers import Caller
 from muster.server.history.record import JobRecord
 from muster.server.jobs.presentation import advice_after, leading_job, show_explanation, show_jobs
 from muster.server.jobs.search import Search, members_of, search
-from muster.server.routes import JobId, Member, Server, Viewer
+from muster.server.routes import JobId, Server, Viewer
 from muster.server.scheduling.engine import Engine
-from muster.server.service import Service
 from muster.server.shapes import about
 from muster.server.store import tables
 
 router = APIRouter(prefix="/jobs")
-
-POLL_SECONDS = 0.05
-_BYTES = "application/octet-stream"
 
 
 class JobQuery(shapes.Request):
@@ -48,11 +41,6 @@ class JobQuery(shapes.Request):
 class WaitQuery(shapes.Request):
     timeout: float = about("Seconds, at most 60.", default=30, ge=0, le=60)
     until: Literal["ended", "started"] = "ended"
-
-
-class LogQuery(shapes.Request):
-    follow: bool = about("Go on until the job has ended.", default=False)
-    offset: int = about("Bytes to skip.", default=0, ge=0)
 
 
 @router.get("")
@@ -145,73 +133,9 @@ async def wait(
             while unended := [record for record in unended if record.ended is None]:
                 if enough and any(record.state in enough for record in unended):
                     break
-                await asyncio.sleep(POLL_SECONDS * (1 + len(unended) / 1000))
+                with server.streams.hold(caller.user):
+                    await polling.pause(1 + len(unended) / 1000)
     return await _show(server.engine, job, members, caller)
-
-
-@router.get("/{job}/logs", response_class=StreamingResponse)
-async def logs(
-    server: Server, caller: Member, job: JobId, query: Annotated[LogQuery, Query()]
-) -> StreamingResponse:
-    """Stream the output of a job of the caller's team. A log that is gone is answered 409."""
-    record = (await members_of(server.engine, job))[0]
-    caller.must_belong_to(record.spec.team)
-    if record.id != job:
-        raise MusterError(f"{job} is an array. Name one of its jobs, such as {record.id}.")
-    server.engine.decide()
-    kept = await server.outputs.of(record) if server.engine.driver.keeps_jobs else {}
-    try:
-        present = _present(server, job, query.follow)
-    except MusterError:
-        if record.runs:
-            raise
-        return StreamingResponse([], media_type=_BYTES)  # It never ran, so nothing is missing.
-    chunks = _skipping(query.offset, _after(kept, present, record.runs))
-    # A refusal can only be sent before the stream begins, so give the driver time to raise one.
-    first = asyncio.ensure_future(anext(chunks, b""))
-    await asyncio.wait([first], timeout=1 if query.follow else None)
-    if first.done():
-        first.result()
-
-    async def stream() -> AsyncIterator[bytes]:
-        try:
-            yield await first
-            async for chunk in chunks:
-                yield chunk
-        finally:
-            first.cancel()
-
-    return StreamingResponse(stream(), media_type=_BYTES)
-
-
-def _present(server: Service, job: str, follow: bool) -> AsyncIterator[bytes]:
-    """A state folder that came from a single machine still has that machine's logs."""
-    earlier = server.state / "logs" / f"{job}.log"
-    if server.engine.driver.keeps_jobs and "/" not in job and earlier.exists():
-        return local_logs.read(earlier, lambda: False)
-    return server.engine.driver.logs(job, follow)
-
-
-async def _after(
-    kept: dict[int, bytes], present: AsyncIterator[bytes], runs: int
-) -> AsyncIterator[bytes]:
-    for run, output in kept.items():
-        yield output.removesuffix(b"\n") + f"\n[Run {run} was stopped here.]\n".encode()
-    try:
-        async for chunk in present:
-            yield chunk
-    except MusterError as error:
-        if not kept:
-            raise
-        if runs not in kept:
-            yield f"[{error}]\n".encode()
-
-
-async def _skipping(offset: int, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    async for chunk in chunks:
-        if len(chunk) > offset:
-            yield chunk[offset:]
-        offset = max(offset - len(chunk), 0)
 
 
 async def _show(engine: Engine, job: str, members: list[JobRecord], caller: Caller) -> shapes.Job:
