@@ -55,7 +55,7 @@ def _start() -> tuple[subprocess.Popen[bytes], socket.socket]:
     ours.settimeout(_PATIENCE_SECONDS)
     command = [sys.executable, "-Pm", __name__, str(descriptors.STARTED_WITH)]
     with theirs:
-        return subprocess.Popen(command, stdin=theirs, start_new_session=True), ours
+        return subprocess.Popen(command, stdin=theirs.fileno(), start_new_session=True), ours
 
 
 def _serve(requests: socket.socket) -> None:

@@ -34,10 +34,11 @@ def kill(plan: RunPlan, session: int, known: Iterable[psutil.Process]) -> set[ps
 
     `known` are processes that are surely its own, and `session` is its command's, or else 0.
     """
-    own, children = [p for p in known if _is_alive(p)], defaultdict(list)
+    own, children = list(filter(_is_alive, known)), defaultdict(list)
     for pid in set(psutil.pids()) - {os.getpid()}:
         with contextlib.suppress(psutil.Error, OSError):
-            children[(process := psutil.Process(pid)).ppid()].append(process)
+            process = psutil.Process(pid)
+            children[process.ppid()].append(process)
             if _belongs(process, plan, session):
                 own.append(process)
     for process in own:  # The list grows meanwhile.
