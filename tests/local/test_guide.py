@@ -55,10 +55,10 @@ while os.environ["MUSTER_RESTART_COUNT"] == "0":
 
 def test_the_readmes_first_commands_run(make_lab):
     lab = make_lab(gpus="h100=8")
-    (lab.folder / "train.py").write_text("print('trained')")
+    (lab.folder / "examples").symlink_to(ROOT / "examples")
     lab.environment["PATH"] = f"{Path(sys.executable).parent}:{lab.environment['PATH']}"
     lines = "".join(blocks((ROOT / "README.md").read_text(), "sh")).splitlines()
     for words in (shlex.split(line, comments=True) for line in lines):
         if words[:1] == ["muster"] and words[1] != "serve":
             lab.muster(*words[1:])
-    assert lab.result("1") == ("succeeded", 0) and lab.log("1") == "trained\n"
+    assert lab.result("1") == ("succeeded", 0) and "final error" in lab.log("1")

@@ -1,4 +1,4 @@
-"""Scores a finished simulation. `docs/simulating.md` defines each figure."""
+"""Scores a finished simulation. `docs/reference/simulation.md` defines each figure."""
 
 import math
 from collections import Counter, defaultdict
