@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
@@ -12,6 +12,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from muster.driver import Identity
 from muster.errors import InvalidInput, MusterError
 from muster.server import tokens
+from muster.server.api import bodies
+from muster.server.api.allowances import MAX_REMEMBERED, Allowances
+from muster.server.api.connections import Connection
 from muster.server.callers import (
     Caller,
     caller_in_cluster,
@@ -19,14 +22,13 @@ from muster.server.callers import (
     with_login,
     with_subteams,
 )
-from muster.server.errors import TooLarge, TooMany, Unavailable, Unidentified
+from muster.server.errors import TooLarge, Unavailable, Unidentified
 from muster.server.service import Service
 from muster.server.store.columns import storable
 
-BURST_SECONDS = 10
 START_SECONDS = 10  # How long a request waits for a server that is starting.
 IDENTITY_SECONDS = 60  # How long the driver's word on a token is trusted.
-MAX_REMEMBERED = 10_000
+LONGEST_ERROR = 2_000  # Characters, whatever input it names.
 
 _HEADERS = [(b"x-content-type-options", b"nosniff"), (b"cache-control", b"no-store")]
 
@@ -36,10 +38,14 @@ class Gate:
 
     def __init__(self, app: ASGIApp, service: Service, is_public: Callable[[str], bool]) -> None:
         self._app, self._service, self._is_public = app, service, is_public
-        self._allowances: dict[str, tuple[float, float]] = {}
+        self._allowances = Allowances(lambda: service.engine.policy.server.limits)
         self._identities: dict[str, tuple[float, Identity | None]] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        state = scope.setdefault("state", {})
+        connection: Connection | None = state.get("connection")
+        if connection:
+            connection.renew()
         if scope["method"] in ("GET", "HEAD") and self._is_public(scope["path"]):
             # Some probers send HEAD. The HTTP server leaves out the body by itself.
             return await self._app({**scope, "method": "GET"}, receive, send)
@@ -52,22 +58,22 @@ class Gate:
                     message["headers"].append((b"muster-warning", stale.encode()))
             await send(message)
 
-        try:
-            caller = with_login(
-                await self._identify(scope), scope.get("state", {}).get("peer_login")
-            )
-            self._charge(f"user {caller.user}")
-            body = await self._read_body(scope, receive)
-        except MusterError as error:
-            return await refusal(error)(scope, receive, send_guarded)
-
         async def replay() -> Message:
             return body.pop() if body else await receive()
 
-        # Route on the path as it was sent, since a job's id may hold an encoded slash.
-        scope["path"] = scope["raw_path"].decode("latin-1")
-        scope.setdefault("state", {})["caller"] = caller
-        return await self._app(scope, replay, send_guarded)
+        with ExitStack() as stack:
+            try:
+                caller = with_login(await self._identify(scope), state.get("peer_login"))
+                grow = stack.enter_context(self._allowances.request(caller.user))
+                body = await self._read_body(scope, receive, grow)
+            except MusterError as error:
+                return await refusal(error)(scope, receive, send_guarded)
+            if connection:
+                stack.enter_context(connection.busy())
+            # Route on the path as it was sent, since a job's id may hold an encoded slash.
+            scope["path"] = scope["raw_path"].decode("latin-1")
+            state["caller"] = caller
+            return await self._app(scope, replay, send_guarded)
 
     async def _identify(self, scope: Scope) -> Caller:
         engine = self._service.engine
@@ -99,7 +105,7 @@ class Gate:
         if until < time.monotonic():
             if stale := self._service.staleness():  # Asking would only hang.
                 raise Unavailable(f"{stale} Until then, only Muster's own tokens can be checked.")
-            self._charge(asker, cost=20)  # Each is a request to the cluster.
+            self._allowances.charge(asker, cost=20)  # Each is a request to the cluster.
             identity = await self._service.engine.driver.identify(token)
             if len(self._identities) >= MAX_REMEMBERED:
                 self._identities.clear()
@@ -107,21 +113,9 @@ class Gate:
             self._identities[digest] = (time.monotonic() + trusted, identity)
         return identity
 
-    def _charge(self, who: str, cost: int = 1) -> None:
-        """Take from an allowance that refills at the policy's rate, or refuse the request."""
-        rate = self._service.engine.policy.server.limits.requests_per_second
-        now, most = time.monotonic(), max(rate * BURST_SECONDS, cost)
-        left, then = self._allowances.get(who, (most, now))
-        left = min(left + (now - then) * rate, most)
-        if left < cost:
-            raise TooMany(
-                f"Too many requests: the limit is {rate:g} a second. Slow down, or submit an array."
-            )
-        if len(self._allowances) >= MAX_REMEMBERED:
-            self._allowances.clear()
-        self._allowances[who] = (left - cost, now)
-
-    async def _read_body(self, scope: Scope, receive: Receive) -> list[Message]:
+    async def _read_body(
+        self, scope: Scope, receive: Receive, grow: Callable[[int], None]
+    ) -> list[Message]:
         mib = self._service.engine.policy.server.limits.request_mib
         declared = Headers(scope=scope).get("content-length", "0")
         body = bytearray()
@@ -130,8 +124,10 @@ class Gate:
             if message["type"] != "http.request":
                 raise InvalidInput("The request was cut short.")
             body += message.get("body", b"")
+            grow(len(body))
             if not message.get("more_body") and len(body) <= mib * 2**20:
-                return [{"type": "http.request", "body": bytes(body)}]
+                grow(bodies.weigh(whole := bytes(body)))
+                return [{"type": "http.request", "body": whole}]
         raise TooLarge(
             f"The request is over the limit of {mib:g} MiB. Make the command or its environment "
             "smaller, or raise server.limits.request_mib in the policy."
@@ -143,4 +139,4 @@ def refusal(error: MusterError) -> JSONResponse:
     retry = {"Retry-After": "1"}
     headers = {401: {"WWW-Authenticate": "Bearer"}, 429: retry, 503: retry}.get(status)
     code = {"code": error.code} if hasattr(error, "code") else {}
-    return JSONResponse({"error": storable(str(error))} | code, status, headers)
+    return JSONResponse({"error": storable(str(error)[:LONGEST_ERROR])} | code, status, headers)

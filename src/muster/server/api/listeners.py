@@ -18,6 +18,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from muster import addresses
 from muster.errors import InvalidInput, MusterError
 from muster.peers import peer_login, peer_uid
+from muster.server.api.connections import Connection, Connections
 from muster.server.api.tls import ServerCertificate
 from muster.server.state_folder import try_lock
 
@@ -92,7 +93,7 @@ async def listen(
     """Serve until cancelled."""
     config = uvicorn.Config(
         app,
-        http=_KnowsPeer,
+        http=_Http,
         ws="none",
         lifespan="off",
         interface="asgi3",
@@ -102,12 +103,22 @@ async def listen(
         server_header=False,
     )
     config.load()
-    config.ssl = certificate.context if certificate else None
     server = _Embedded(config)
+
+    def speaker(connection: Connection) -> asyncio.Protocol:
+        # Each request's state starts as a copy of this.
+        state: dict[str, Any] = {"connection": connection}
+        if (peer := connection.peer).family == socket.AF_UNIX and hasattr(socket, "SO_PEERCRED"):
+            state |= {"peer_uid": peer_uid(peer), "peer_login": peer_login(peer)}
+        return _Http(config, server.server_state, state)
+
+    connections = Connections(speaker, certificate.context if certificate else None)
     try:
-        await server.serve(sockets)
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(server.serve([]))  # Which keeps the Date header up to date.
+            await connections.serve(sockets)
     finally:
-        for listener in getattr(server, "servers", ()):
+        for listener in sockets:
             listener.close()
         for connection in list(server.server_state.connections):
             connection.transport.close()
@@ -118,10 +129,7 @@ class _Embedded(uvicorn.Server):
         return nullcontext()  # They are for the whole process to handle.
 
 
-class _KnowsPeer(H11Protocol):
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        peer = transport.get_extra_info("socket")
-        if peer.family == socket.AF_UNIX and hasattr(socket, "SO_PEERCRED"):
-            # Each request's state starts as a copy of this.
-            self.app_state = {"peer_uid": peer_uid(peer), "peer_login": peer_login(peer)}
+class _Http(H11Protocol):
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self.app_state["connection"].forget()
