@@ -199,7 +199,6 @@ def scenario_page():
         "GPUs on a node": f"{columns.MAX_GPUS_PER_NODE:,}",
         "Pods in a job": f"{job_options.MAX_PODS:,}",
         "Retries of a job": f"{job_options.MAX_RETRIES:,}",
-        "A job option's text": f"{job_options.MAX_OPTION_LENGTH:,} characters",
         "A duration": "100 years",
     }
     yield table(["What", "At most"], limits.items())

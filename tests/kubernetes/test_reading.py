@@ -11,7 +11,7 @@ from muster.core.api.model import Health, Priority
 from muster.errors import InvalidInput
 from muster.formats.kubernetes.filters import REQUIRED
 from muster.formats.kubernetes.nodes import node_specs, with_last_gpus
-from muster.formats.kubernetes.objects import Node, Pod, PodSpec
+from muster.formats.kubernetes.objects import Metadata, Node, Pod, PodSpec
 from muster.formats.kubernetes.requests import parse_quantity, pod_request, template_request
 from muster.formats.policy import policy_from_data
 from muster.kubernetes import marks
@@ -359,3 +359,31 @@ def test_a_suspended_job_with_all_its_completions_has_succeeded_before_it_is_mar
     status = {"startTime": "2030-01-01T00:00:00Z", "succeeded": 2}
     workload = Reader(policy()).read("Job", job("lucky", pods=2) | {"status": status})
     assert (workload.outcome, workload.stranded) == ("succeeded", False)
+
+
+@pytest.mark.parametrize(
+    ("metadata", "pod", "words"),
+    [
+        ({"labels": {f"k{n}": "" for n in range(257)}}, {}, "257 labels"),
+        ({"annotations": {"muster/array": "x" * 513}}, {}, "512 characters"),
+        ({"annotations": {marks.USER: "x" * 513}}, {}, "user's name"),
+        ({}, {"initContainers": [{"name": "a", "image": "x" * 70_000}]}, "images"),
+        ({}, {"affinity": affinity(*[term("a", "Exists")] * 2001)}, "affinity expressions"),
+        ({}, {"affinity": affinity(term("a", "In", *["b"] * 20_001))}, "values"),
+    ],
+)
+def test_a_workload_past_a_limit_of_size_is_refused(metadata, pod, words):
+    manifest = job("large")
+    manifest["metadata"] |= metadata
+    manifest["spec"]["template"]["spec"] |= pod
+    with pytest.raises(InvalidInput, match=words):
+        spec_of(manifest)
+
+
+@pytest.mark.parametrize("forged", [{"run": 2**40}, {"started": 1e300}, {"gpu_class": "x" * 999}])
+def test_an_admission_that_could_not_be_stored_is_ignored(forged):
+    def read(fields):
+        text = msgspec.json.encode({"uid": "u"} | fields).decode()
+        return marks.read_admission(Metadata(uid="u", annotations={marks.ADMISSION: text}))
+
+    assert read({"run": 1}) and not read(forged)

@@ -11,7 +11,10 @@ from muster.formats import values
 
 MAX_PODS = 100_000
 MAX_RETRIES = 1_000
-MAX_OPTION_LENGTH = 65_536
+MAX_OPTION_LENGTH = 512  # Some are stored in an index, whose entries PostgreSQL limits.
+MAX_LIST_LENGTHS = {"labels": 32_768, "after-ok": 65_536, "after-any": 65_536}
+MAX_LIST_LENGTHS |= {"gpu-class": 2048, "speeds": 2048}
+MAX_LABELS = 256
 
 
 class JobOption(NamedTuple):
@@ -145,9 +148,11 @@ def job_fields(options: Mapping[str, str], submitted: float, prefix: str = "") -
         if not text.strip():
             continue
         try:
-            if len(text) > MAX_OPTION_LENGTH:
-                raise InvalidInput(f"longer than the limit of {MAX_OPTION_LENGTH:,} characters.")
+            if len(text) > (most := MAX_LIST_LENGTHS.get(option.name, MAX_OPTION_LENGTH)):
+                raise InvalidInput(f"longer than the limit of {most:,} characters.")
             fields[option.field] = option.parse(text)
+            if option.name == "labels" and len(fields["labels"]) > MAX_LABELS:
+                raise InvalidInput(f"over the limit of {MAX_LABELS} labels.")
         except InvalidInput as error:
             raise InvalidInput(f"{prefix}{option.name}: {error}") from None
         if option.metavar == "TIME" and not values.is_timestamp(text):

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from itertools import groupby
+from typing import Annotated
 
 import msgspec
 
@@ -11,7 +12,7 @@ from muster.core.api.model import Seconds
 from muster.formats.kubernetes.filters import REQUIRED, required_terms
 from muster.formats.kubernetes.objects import Json, Metadata, PodSpec
 from muster.formats.kubernetes.options import KUEUE
-from muster.formats.values import format_timestamp
+from muster.formats.values import MAX_COUNT, format_timestamp
 
 GATE = "muster/admission"
 """The scheduling gate that holds a pod until Muster has given it a node."""
@@ -31,17 +32,22 @@ PINNED = PREFIX + "node"  # On a pod or a template: the node that Muster added t
 WORKLOAD = PREFIX + "workload"  # On a custom kind's templates: its UID.
 GROUP = PREFIX + "group"  # On a custom kind's templates: which of them this is.
 
+# A workload's owner can write any admission, and what it says is stored.
+_Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_COUNT)]
+_Seconds = Annotated[Seconds, msgspec.Meta(ge=0, le=1e11)]
+_Name = Annotated[str, msgspec.Meta(max_length=512)]
+
 
 class Admission(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A workload's latest run. With the pods, it is all that a restart needs."""
 
     uid: str  # So that it means nothing on a copy of the workload.
-    run: int = 0
-    started: Seconds = 0
-    ran: Seconds = 0  # In runs that are over.
-    gpu_class: str = ""
-    groups: dict[str, tuple[tuple[str, int], ...]] = {}  # Nodes in rank order, with pods on each.
-    done: dict[str, int] = {}  # By group, the places that it gave up as their pods succeeded.
+    run: _Count = 0
+    started: _Seconds = 0
+    ran: _Seconds = 0  # In runs that are over.
+    gpu_class: _Name = ""
+    groups: dict[str, tuple[tuple[_Name, int], ...]] = {}  # Nodes in rank order, with pods on each.
+    done: dict[str, _Count] = {}  # By group, the places that it gave up as their pods succeeded.
     stopped: bool = False
     parked: bool = False  # A stop may leave it unsuspended, as long as all its pods are gated.
     ended: JobState | None = None  # Muster ended it for good.
@@ -67,7 +73,7 @@ def read_admission(metadata: Metadata) -> Admission | None:
         return None
     try:
         admission = msgspec.json.decode(text, type=Admission)
-    except msgspec.DecodeError:
+    except (msgspec.DecodeError, RecursionError):
         return None
     return admission if admission.uid == metadata.uid else None
 
@@ -90,7 +96,7 @@ def other_gates(specs: Iterable[PodSpec], later: tuple[str, ...]) -> list[str]:
 
 def behind(gates: list[str]) -> str:
     """Other controllers' gates, as the cause of a wait."""
-    return f"its pods wait behind the scheduling gate {' and '.join(gates)}" if gates else ""
+    return f"its pods wait behind the scheduling gate {' and '.join(gates[:5])}" if gates else ""
 
 
 def pinned(affinity: Json | None, node: str) -> Json:

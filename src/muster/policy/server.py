@@ -37,7 +37,11 @@ class RequestLimits:
     requests_per_second: Positive = 200
     """The steady rate allowed to each caller, who may save up ten seconds' worth."""
     waiting_jobs: Count = 200_000
-    """The most unended jobs on a single machine."""
+    """The most unended jobs on a single machine. A full queue still takes those of a user who
+    then holds no more than an equal share of it."""
+    waiting_mib: Positive = 512
+    """The most memory that one user's unended jobs may take there, with their commands, scripts
+    and environments. On Kubernetes it limits the tickets for which a user has created no job."""
     streams: Count = 2048
     """The most requests that read a log or wait for a job at one time."""
     streams_per_user: Count = 512

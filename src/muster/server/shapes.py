@@ -1,15 +1,48 @@
 """The bodies of the API's requests and answers. Their descriptions become its reference."""
 
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from muster.core.api.lifecycle import JobState
+from muster.formats.job_options import MAX_LIST_LENGTHS
 from muster.server.store.columns import storable
+
+MAX_WORDS = 100_000
+MAX_VARIABLES = 10_000
+MAX_PATH = 4096
+MAX_ARRAY_TEXT = 2**17  # Enough to list every index of the largest array.
+MAX_NAMES = 20_000  # Enough to name every node.
+PROBLEMS_TOLD = 5
 
 
 def about(description: str, **rules: Any) -> Any:
     return Field(description=description, **rules)
+
+
+def listing(description: str, most: int, **rules: Any) -> Any:
+    """For a list. It is checked only as far as its first bad item."""
+    return about(description, max_length=most, fail_fast=True, **rules)
+
+
+def problems(errors: Sequence[Mapping[str, Any]]) -> str:
+    """Word the first few of pydantic's errors, without repeating the input."""
+    told = []
+    for problem in errors[:PROBLEMS_TOLD]:
+        where = ".".join(str(part)[:60] for part in problem["loc"])
+        if problem["type"] == "json_invalid" or not where:
+            told.append("The body must be a JSON object, sent as application/json.")
+        elif problem["type"] == "extra_forbidden":
+            told.append(f"{where}: there is no such field.")
+        elif problem["type"] == "string_unicode":
+            told.append(f"{where}: must be UTF-8 text.")
+        elif problem["type"] in ("too_long", "string_too_long"):
+            unit = "characters" if isinstance(problem["input"], str) else "items"
+            told.append(f"{where}: over the limit of {problem['ctx']['max_length']:,} {unit}.")
+        else:
+            told.append(f"{where}: {problem['msg'].removeprefix('Value error, ')}.")
+    return " ".join(told)
 
 
 def _readable(text: str) -> str:
@@ -22,6 +55,13 @@ def _without_nul(text: str) -> str:
     if "\0" in text:
         raise ValueError("must not contain NUL")
     text.encode(errors="surrogateescape")  # Raises for what the system could not take either.
+    return text
+
+
+def _path(text: str) -> str:
+    """Pydantic's own limit on length would refuse a name that is not UTF-8."""
+    if len(text) > MAX_PATH:
+        raise ValueError(f"over the limit of {MAX_PATH:,} characters")
     return text
 
 
@@ -52,13 +92,15 @@ class SlurmDetails(Request):
 
 
 class Submission(Request):
-    command: list[SystemText] = about("The program and its arguments.", default=[])
+    command: list[SystemText] = listing("The program and its arguments.", MAX_WORDS, default=[])
     script: SystemText = about(
         "Text that starts with `#!`, to run in place of the program, which then only names it.",
         default="",
     )
-    directory: SystemText = about("Where to run it.", default="/")
-    environment: dict[Variable, SystemText] = about("Never shown to anyone.", default={})
+    directory: Annotated[SystemText, AfterValidator(_path)] = about("Where to run it.", default="/")
+    environment: dict[Variable, SystemText] = about(
+        "Never shown to anyone.", default={}, max_length=MAX_VARIABLES
+    )
     team: Name = about("By default, the caller's only team.", default="")
     name: Name = about("By default, the program's.", default="")
     gpus: float = about("The job's total, or a part of one.", default=1, ge=0, le=1_000_000)
@@ -66,17 +108,24 @@ class Submission(Request):
     gpu_memory: Name = about("Instead of `gpus`, a share of one, such as `10Gi`.", default="")
     cpus: Name = about("For each pod, such as `4` or `500m`.", default="")
     memory: Name = about("For each pod, such as `32Gi`.", default="")
-    options: dict[Name, Text] = about("Job options, such as `priority`, as text.", default={})
-    array: Text = about("Indices and a limit, as in `0-199%4` or `1,3,5-9:2`.", default="")
-    after_ok: list[Name] = about("Jobs or arrays that must succeed first.", default=[])
-    after_any: list[Name] = about("Jobs or arrays that must end first.", default=[])
-    settings: dict[Name, Text] = about(
+    options: dict[Name, Text] = about(
+        "Job options, such as `priority`, as text.", default={}, max_length=100
+    )
+    array: Text = about(
+        "Indices and a limit, as in `0-199%4` or `1,3,5-9:2`.",
+        default="",
+        max_length=MAX_ARRAY_TEXT,
+    )
+    after_ok: list[Name] = listing("Jobs or arrays that must succeed first.", MAX_NAMES, default=[])
+    after_any: list[Name] = listing("Jobs or arrays that must end first.", MAX_NAMES, default=[])
+    settings: dict[Name, Annotated[Text, AfterValidator(_path)]] = about(
         "`signal`: one to send with a warning, such as `USR1`; by default none. `umask`: in octal; "
         "by default `022`. `attach`: the abstract Unix socket at which `muster run` waits for the "
         "job's streams. `output`, `error` and `input`: files, as patterns such as `%j.out`. "
         "`open-mode`: `append` or `truncate`. `checkpoint-dir`: a folder in which to notice the "
         "job's saves, as such a pattern. Any other key is refused.",
         default={},
+        max_length=16,
     )
     hold: bool = about("Keep it out of the queue until it is released.", default=False)
     slurm: SlurmDetails | None = about(
@@ -101,7 +150,9 @@ class Edit(Request):
     gpu_memory: Name | None = about("Instead of `gpus`, a share of one.", default=None)
     cpus: Name | None = about("For each pod.", default=None)
     memory: Name | None = about("For each pod.", default=None)
-    gpu_class: Text | None = about("Classes between commas, or `any`.", default=None)
+    gpu_class: Text | None = about(
+        "Classes between commas, or `any`.", default=None, max_length=MAX_LIST_LENGTHS["gpu-class"]
+    )
     interruptible: bool | None = None
     begin: Name | None = about("A duration from now or an RFC 3339 time.", default=None)
     slurm: dict[Literal["partition", "qos", "comment"], Name] | None = about(

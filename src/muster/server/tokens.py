@@ -10,7 +10,7 @@ from pathlib import Path
 from muster.core.api.model import Seconds
 from muster.errors import MusterError
 from muster.server.callers import Caller, Role, account_name, account_uid
-from muster.server.errors import NotFound, Unidentified
+from muster.server.errors import NotFound, TooMany, Unidentified
 from muster.server.scheduling.engine import Engine
 from muster.server.state_folder import write_private
 from muster.server.store import tables
@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 PREFIX = "muster_"
 DAY = 86400
+MOST_A_DAY, MOST_A_DAY_FOR_ADMINISTRATORS = 500, 10_000
 
 ADMIN_ID = "admin"
 ADMIN_LIFETIME = 30 * DAY
@@ -105,6 +106,10 @@ class Tokens:
         """Return the secret, which is kept nowhere, and the token's row."""
         await self._engine.journal.committed()  # Make none while the database is away.
         secret, now = _new_secret(), self._engine.now()
+        most = MOST_A_DAY_FOR_ADMINISTRATORS if by.administrator else MOST_A_DAY
+        recent = (token for token in self._by_digest.values() if token["created"] > now - DAY)
+        if sum(by.user in token["issuers"] for token in recent) >= most:
+            raise TooMany(f"{by.user} has made {most:,} tokens within a day. Use one of those.")
         grant = {"user": user, "role": str(role), "teams": teams, "expires": now + lifetime}
         token: Row = {
             **grant,

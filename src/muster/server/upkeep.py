@@ -9,6 +9,7 @@ import msgspec
 import sqlalchemy as sa
 
 from muster.core.api.model import Seconds
+from muster.server.history.tickets import forget_unused
 from muster.server.scheduling.engine import Engine
 from muster.server.store import tables
 from muster.server.store.database import StoreUnavailable
@@ -53,6 +54,7 @@ async def forget_history(engine: Engine) -> None:
     while await write(partial(_forget_jobs, before)):
         pass
     await write(partial(_forget_rest, before, now))
+    await write(partial(forget_unused, now))
     old = tables.outputs.c.time < max(before, now - engine.policy.server.retention.logs)
     await write(lambda connection: connection.execute(tables.outputs.delete().where(old)))
 
@@ -75,12 +77,10 @@ def _forget_jobs(before: Seconds, connection: sa.Connection) -> bool:
     ).all()
     for column in tables.stories.c.job, tables.runs.c.job, tables.activity.c.job, jobs.c.number:
         connection.execute(sa.delete(column.table).where(column.in_([row.number for row in found])))
-    unused = ~sa.exists().where(jobs.c.submission == submissions.c.id)
-    ids = {row.submission for row in found} - {None}
-    connection.execute(submissions.delete().where(submissions.c.id.in_(ids), unused))
-    arrays = tables.arrays
-    gone = ~sa.exists().where(submissions.c.id == arrays.c.id)
-    connection.execute(arrays.delete().where(arrays.c.id.in_(ids), gone))
+    theirs = {row.submission for row in found} - {None}
+    for table in submissions, tables.arrays:
+        unused = ~sa.exists().where(jobs.c.submission == table.c.id)
+        connection.execute(table.delete().where(table.c.id.in_(theirs), unused))
     return bool(found)
 
 

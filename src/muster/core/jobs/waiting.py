@@ -30,12 +30,12 @@ def record(state: State, spec: JobSpec, past: Past, shapes: list[Shape]) -> Job:
 def submit(state: State, spec: JobSpec, past: Past, ended: dict[str, JobState]) -> None:
     verdict = validation.validate(state, spec)
     awaited, outcome = [], JobState.REJECTED
-    for other in (*spec.after_ok, *spec.after_any):
+    for place, other in enumerate((*spec.after_ok, *spec.after_any)):
         if other in state.jobs:
             awaited.append(other)
         elif other not in ended:
             verdict = DependencyFailed(other, "")
-        elif other in spec.after_ok and ended[other] is not JobState.SUCCEEDED:
+        elif place < len(spec.after_ok) and ended[other] is not JobState.SUCCEEDED:
             # It ends as it would have if the other had failed a moment later.
             verdict, outcome = DependencyFailed(other, ended[other]), JobState.CANCELLED
     if isinstance(verdict, Reason):

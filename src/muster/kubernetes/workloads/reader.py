@@ -30,6 +30,7 @@ from muster.formats.kubernetes.requests import (
     larger,
     template_request,
 )
+from muster.formats.kubernetes.sizes import check_size
 from muster.kubernetes import marks
 from muster.kubernetes.dra.jobs import may_claim_gpus, with_claims
 from muster.kubernetes.workloads.custom import CustomKind, PyTorchJobKind
@@ -205,6 +206,7 @@ class Reader:
             images=tuple(dict.fromkeys(filter(None, (each.image for each in containers)))),
             **fields,
         )
+        check_size(spec)
         specs = {group.name: group.template.spec for group in groups}
         claims, namespace = self.surroundings.claims, metadata.namespace
         return with_claims(spec, specs, namespace, claims, self.policy, running)

@@ -14,6 +14,7 @@ from muster.errors import InvalidInput, MusterError
 from muster.server import routes
 from muster.server.api.gate import Gate, refusal
 from muster.server.service import Service
+from muster.server.shapes import PROBLEMS_TOLD, problems
 
 PREFIX = "/api/v1"
 
@@ -63,18 +64,9 @@ async def _refused(request: Request, error: MusterError) -> Response:
 
 
 async def _malformed(request: Request, error: RequestValidationError) -> Response:
-    problems = []
-    for problem in error.errors()[:5]:
-        where = ".".join(str(part)[:60] for part in problem["loc"][1:]) or problem["loc"][0]
-        if problem["type"] == "json_invalid" or where == "body":
-            problems.append("The body must be a JSON object, sent as application/json.")
-        elif problem["type"] == "extra_forbidden":
-            problems.append(f"{where}: there is no such field.")
-        elif problem["type"] == "string_unicode":
-            problems.append(f"{where}: must be UTF-8 text.")
-        else:
-            problems.append(f"{where}: {problem['msg'].removeprefix('Value error, ')}.")
-    return refusal(InvalidInput(" ".join(problems)))
+    # Each place begins with `body`, `query` or `path`.
+    first = [each | {"loc": each["loc"][1:]} for each in error.errors()[:PROBLEMS_TOLD]]
+    return refusal(InvalidInput(problems(first)))
 
 
 async def _unrouted(request: Request, error: HTTPException) -> Response:

@@ -7,6 +7,7 @@ from muster.core.api.instructions import Instruction
 from muster.core.api.policy.teams import peak_guarantee
 from muster.errors import InvalidInput, MusterError
 from muster.policy import Policy
+from muster.policy.server import DAY
 from muster.policy.traps import unclaimable
 from muster.server.callers import Caller
 from muster.server.errors import Forbidden, NotFound, TooMany
@@ -24,6 +25,8 @@ from muster.server.scheduling.policy_source import PolicySource
 from muster.server.store import tables
 
 MOST_OPEN = 100  # Requests of one team.
+MOST_STANDING = 200  # Its bookings and delegations, which may need nobody's approval.
+MOST_STEPS_A_DAY = 500  # Of one user, on one team's requests. Every one is kept for good.
 POLL_SECONDS = 0.25
 
 
@@ -56,15 +59,25 @@ class QuotaRequests:
     def in_state(self, *states: str) -> list[Change]:
         return [change for change in self.changes.values() if change.state in states]
 
+    def must_have_room(self, team: str, caller: Caller) -> None:
+        """Refuse a new request of a team or a user that has made too many."""
+        if sum(other.team == team for other in self.in_state(*OPEN)) >= MOST_OPEN:
+            raise TooMany(f"Team {team} has {MOST_OPEN} open requests. Withdraw some.")
+        self._must_not_flood(team, caller)
+
     def file(self, change: Change, caller: Caller, step: Step) -> None:
         """Take a new request. A delegation needs no approval, since it promises nothing more."""
-        if sum(other.team == change.team for other in self.in_state(*OPEN)) >= MOST_OPEN:
-            raise TooMany(f"Team {change.team} has {MOST_OPEN} open requests. Withdraw some.")
+        self.must_have_room(change.team, caller)
         change.id = max(self.changes, default=0) + 1
         change.compare_with(self._engine.policy)
         if change.booking and not self.needs_approval(change):
             step.action = "book"
         if change.parent or step.action == "book":
+            standing = (c for c in self.in_state(*GRANTED) if c.booking or c.parent)
+            if sum(other.team == change.team for other in standing) >= MOST_STANDING:
+                raise TooMany(
+                    f"Team {change.team} has {MOST_STANDING} bookings and delegations. End some."
+                )
             self._grant(change)
         else:
             self._check(change, against_capacity=False)
@@ -83,6 +96,7 @@ class QuotaRequests:
         if change.state in OPEN:
             self._grant(change)
         else:
+            self._must_not_flood(change.team, caller)
             step.action = "review"
         asked = any(map(comes_from_operator, change.steps(*ASKING)))
         step.on_trust = asked and comes_from_operator(caller)
@@ -171,6 +185,15 @@ class QuotaRequests:
             return "expire"
         started = change.state == "scheduled" and (change.effective or 0) <= now
         return "take-effect" if started else ""
+
+    def _must_not_flood(self, team: str, caller: Caller) -> None:
+        since = self._engine.now() - DAY
+        steps = (step for c in self.changes.values() if c.team == team for step in c.history)
+        if sum(s.user == caller.user and s.time > since for s in steps) >= MOST_STEPS_A_DAY:
+            raise TooMany(
+                f"{caller.user} has acted on team {team}'s requests and bookings "
+                f"{MOST_STEPS_A_DAY} times within a day, which is the limit."
+            )
 
     def _must_be(self, change: Change, done: str, *states: str) -> None:
         self._follow_clock()

@@ -129,9 +129,10 @@ class RecordReader:
         return replace(shared.spec, **{key: getattr(own, key) for key in cell if key != "shared"})
 
     def _shared(self, cell: dict[str, Any]) -> Shared | None:
-        if "shared" not in cell:
-            return None
-        if (array := cell["shared"]) not in self._arrays:
+        return self.array(cell["shared"]) if "shared" in cell else None
+
+    def array(self, array: int) -> Shared:
+        if array not in self._arrays:
             query = tables.arrays.select().where(tables.arrays.c.id == array)
             if (row := self._connection.execute(query).first()) is None:
                 raise ValueError(f"What the jobs of array {array} share is missing")

@@ -15,6 +15,7 @@ from muster.core.api.model import JobSpec, Placement, Seconds, Spend
 from muster.core.api.reasons import Reason
 from muster.core.api.rentals import Charge, Release, Rent
 from muster.core.scheduler import Scheduler
+from muster.server.history.backlog import Backlog
 from muster.server.history.changes import story_line
 from muster.server.history.nodes import NodeHistory
 from muster.server.history.record import JobRecord, RecordReader, whole_gpus
@@ -38,6 +39,7 @@ _EVENT_NAMES = {
 class Recorder:
     def __init__(self, scheduler: Scheduler, journal: Journal) -> None:
         self.tickets = Tickets()
+        self.backlog = Backlog()
         self.live: dict[str, JobRecord] = {}  # Unended jobs.
         self.arrays: dict[str, dict[str, JobRecord]] = {}  # The same, by array.
         self.unclaimed: set[str] = set()  # Loaded, and not yet heard of again.
@@ -227,6 +229,8 @@ class Recorder:
                 record.spec = spec
         if record is None:
             self.tickets.redeem(record := self.new_record(spec))
+            if record.shared:
+                self._journal.put(tables.arrays, record.shared.id, record.shared.to_row)
             self.enter(record)
             self.save(record)
         return record
@@ -305,6 +309,7 @@ class Recorder:
         self._leave_array(record)
         self._stop_waiting(record)
         self.unclaimed.discard(record.id)
+        self.backlog.remove(record)
         del self.live[record.id]
         for ended in self._ends_noted.values():
             ended[record.number] = record

@@ -39,6 +39,7 @@ class StoredJobs:
         self._ended = _final_states(connection, awaited - live.keys())
 
     def add(self, record: JobRecord, launch: Launch) -> None:
+        self._recorder.backlog.add(record, launch)
         self.launches[record.id] = replace(
             launch, array_index=record.array_index, number=record.slurm_id
         )

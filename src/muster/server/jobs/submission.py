@@ -2,18 +2,23 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import sqlalchemy as sa
 from msgspec.structs import replace
+from pydantic import ValidationError
 
 from muster.core.api.events import JobSubmitted
+from muster.core.api.instructions import End
 from muster.core.api.lifecycle import JobState
 from muster.core.api.model import JobSpec, PodGroup
+from muster.core.api.reasons import Reason
 from muster.core.api.reasons.rejections import DependencyFailed
 from muster.core.api.reasons.waits import AfterOthers
 from muster.core.api.views import Explanation
+from muster.driver import Launch
 from muster.errors import CreatedInCluster, InvalidInput, MusterError
 from muster.formats import values
 from muster.formats.arrays import parse_array
@@ -25,13 +30,15 @@ from muster.server.history.stored import launch_of
 from muster.server.jobs.retries import followed, retry_key
 from muster.server.jobs.search import members_of, own_id
 from muster.server.scheduling.engine import Engine
-from muster.server.shapes import Submission
+from muster.server.scheduling.pacing import paced
+from muster.server.shapes import Submission, problems
 from muster.server.store import tables
 from muster.server.store.columns import storable
 from muster.server.store.database import Row, StoreUnavailable
 
 MAX_DEPENDENCIES = 1_000_000  # Over all of an array's jobs.
 MAX_NAMED_DEPENDENCIES = 1_000
+MAX_AWAITED = 100_000  # By one job, with each array that it names counted in full.
 
 
 class Submitter:
@@ -40,6 +47,9 @@ class Submitter:
         self.fit = fit
         self._engine = engine
         self._one_at_a_time = asyncio.Lock()
+        # So that each user has one submission at most in front of anybody else's.
+        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._arriving = 0  # The latest submission, which may not have reached the core in full.
 
     async def preview(self, request: Submission, caller: Caller) -> Explanation:
         spec = self.spec(request, caller)
@@ -98,7 +108,11 @@ class Submitter:
             changes["after_ok"] = await followed(self._engine, again[0])
         edited = again[0].facts.get("edited", {})
         changes["options"] = original["request"]["options"] | edited.get("options", {})
-        return await self.submit(Submission(**original["request"] | edited | changes), caller)
+        try:
+            request = Submission(**original["request"] | edited | changes)
+        except ValidationError as error:  # An earlier release had fewer limits.
+            raise InvalidInput(f"Submit it anew. {problems(error.errors())}") from None
+        return await self.submit(request, caller)
 
     async def _submit(self, request: Submission, caller: Caller) -> list[JobRecord]:
         engine = self._engine
@@ -110,29 +124,31 @@ class Submitter:
         stored = request.model_dump()
         launch = launch_of(stored, uid)
         engine.driver.check(launch)
-        async with self._one_at_a_time:
+        indices, at_once = parse_array(request.array) if request.array else ([], 0)
+        row = {"user": caller.user, "uid": uid, "key": request.key or None, "request": stored}
+        row.update(command=request.command, directory=request.directory, time=engine.now())
+        async with self._turns[caller.user]:
             if request.key and (earlier := await self._repeated(request.key, caller)):
                 return earlier
-            after_ok, after_any = await self.dependencies(spec)
+            after_ok, after_any = await self._resolve(spec)
             spec = replace(
                 spec,
                 after_ok=tuple(job.id for job in after_ok),
                 after_any=tuple(job.id for job in after_any),
             )
-            records = self._records(spec, request)
-            if request.slurm and request.array:
-                records[-1].facts["last_of_array"] = True
-            row = {"user": caller.user, "uid": uid, "key": request.key or None, "request": stored}
-            row.update(command=request.command, directory=request.directory, time=engine.now())
-            await self._commit(records, {"id": records[0].submission, **row})
-            engine.decide()  # So that the records of the jobs it waits for are up to date.
-            ended = {job.id: job.state for job in (*after_ok, *after_any) if job.state.ended}
-            for record in records:
-                engine.recorder.enter(record)
-                engine.recorder.unclaimed.add(record.id)  # For the event below to claim.
-                engine.stored.add(record, launch)
-                engine.post(JobSubmitted(record.spec, ended=ended))
-            engine.decide()
+            async with self._one_at_a_time:
+                self._check_room(spec, launch, len(indices) or 1)
+                engine.stored.last_submission += 1
+                row["id"] = self._arriving = engine.stored.last_submission
+                first = engine.recorder.new_record(replace(spec, id=str(row["id"])))
+                first.submission, first.facts = self._arriving, slurm_facts(request)
+                if request.name:  # A program's name says too little.
+                    self.fit(first)
+                if indices and (refusal := engine.scheduler.refusal(first.spec)):
+                    return [await self._reject(first, refusal, row)]
+                records = await self._members(first, indices, at_once) if indices else [first]
+                await self._commit(records, row)
+                await self._tell_core(records, launch, [*after_ok, *after_any])
         return records
 
     def spec(self, request: Submission, caller: Caller) -> JobSpec:
@@ -169,55 +185,79 @@ class Submitter:
         return mine[0]
 
     async def dependencies(self, spec: JobSpec) -> tuple[list[JobRecord], list[JobRecord]]:
+        async with self._turns[spec.user]:
+            return await self._resolve(spec)
+
+    async def arrival_of(self, job: str) -> None:
+        """Wait while this job's array is being taken in, so that nobody acts on a part of it."""
+        if job.partition("_")[0] == str(self._arriving):
+            async with self._one_at_a_time:
+                pass
+
+    async def _resolve(self, spec: JobSpec) -> tuple[list[JobRecord], list[JobRecord]]:
         if len(spec.after_ok) + len(spec.after_any) > MAX_NAMED_DEPENDENCIES:
             raise InvalidInput(f"A job may name at most {MAX_NAMED_DEPENDENCIES:,} to wait for.")
-
-        async def resolve(ids: tuple[str, ...], flag: str) -> list[JobRecord]:
-            found: dict[int, JobRecord] = {}
-            for job in dict.fromkeys(ids):
+        found: dict[str, dict[int, JobRecord]] = {"--after-ok": {}, "--after-any": {}}
+        for flag, names in zip(found, (spec.after_ok, spec.after_any), strict=True):
+            for name in dict.fromkeys(names):
                 try:
-                    job = await own_id(self._engine, job)
-                    found.update({r.number: r for r in await members_of(self._engine, job)})
+                    await self.arrival_of(job := await own_id(self._engine, name))
+                    found[flag] |= {r.number: r for r in await members_of(self._engine, job)}
                 except NotFound as error:
                     raise InvalidInput(f"{flag}: {error}") from None
-            return list(found.values())
+                if sum(map(len, found.values())) > MAX_AWAITED:
+                    raise InvalidInput(f"A job may wait for at most {MAX_AWAITED:,} others.")
+        after_ok, after_any = (list(jobs.values()) for jobs in found.values())
+        return after_ok, after_any
 
-        return (
-            await resolve(spec.after_ok, "--after-ok"),
-            await resolve(spec.after_any, "--after-any"),
-        )
-
-    def _records(self, spec: JobSpec, request: Submission) -> list[JobRecord]:
-        engine, limits, array = self._engine, self._engine.policy.server.limits, request.array
-        indices, at_once = parse_array(array) if array else ([], 0)
-        count = len(indices) or 1
-        if count * (len(spec.after_ok) + len(spec.after_any)) > MAX_DEPENDENCIES:
+    def _check_room(self, spec: JobSpec, launch: Launch, jobs: int) -> None:
+        if jobs * (len(spec.after_ok) + len(spec.after_any)) > MAX_DEPENDENCIES:
             raise InvalidInput(
                 f"These jobs would wait for over {MAX_DEPENDENCIES:,} others between them. "
                 "Let one small job wait for those, and the array wait for that job."
             )
-        if len(engine.recorder.live) + count > limits.waiting_jobs:
-            raise MusterError(
-                f"The queue would pass its limit of {limits.waiting_jobs:,} jobs. Let it drain, "
-                "or raise server.limits.waiting_jobs in the policy."
-            )
-        engine.stored.last_submission += 1
-        number = engine.stored.last_submission
-        spec = replace(
-            spec, id=str(number), array=str(number) if array else "", array_limit=at_once
-        )
-        model = JobRecord(0, spec, facts=slurm_facts(request))
-        if request.name:  # A program's name says too little.
-            self.fit(model)
-        shared = Shared(number, model.spec, model.facts.get("slurm", {})) if array else None
-        records = []
-        each: Sequence[int | None] = indices or [None]
-        for index in each:
-            member = model.spec if index is None else replace(model.spec, id=f"{number}_{index}")
-            records.append(record := engine.recorder.new_record(member))
-            record.submission, record.array_index = number, index
-            record.facts, record.shared = dict(model.facts), shared
+        self._engine.recorder.backlog.check(spec, launch, jobs, self._engine.policy.server.limits)
+
+    async def _members(self, first: JobRecord, indices: list[int], at_once: int) -> list[JobRecord]:
+        """Make an array of a job, which becomes its first member."""
+        assert first.submission
+        spec = replace(first.spec, array=first.id, array_limit=at_once)
+        shared, records = Shared(first.submission, spec, first.facts.get("slurm", {})), [first]
+        async for index in paced(indices):
+            if index != indices[0]:
+                records.append(self._engine.recorder.new_record(spec))
+            record = records[-1]
+            record.spec, record.array_index = replace(spec, id=f"{spec.array}_{index}"), index
+            record.submission, record.facts, record.shared = shared.id, dict(first.facts), shared
+        if shared.slurm:
+            records[-1].facts["last_of_array"] = True
         return records
+
+    async def _reject(self, record: JobRecord, why: Reason, submission: Row) -> JobRecord:
+        """Record an array of which no job could be taken as one job, which the core never sees."""
+        engine, end = self._engine, End(record.id, why, JobState.REJECTED)
+        await engine.journal.committed()  # Or refusals would pile up while the database is away.
+        engine.journal.add(tables.submissions, submission)
+        engine.recorder.enter(record)
+        engine.note(end, engine.now())
+        await engine.journal.committed()
+        return record
+
+    async def _tell_core(
+        self, records: list[JobRecord], launch: Launch, awaited: list[JobRecord]
+    ) -> None:
+        engine = self._engine
+        ended: dict[str, JobState] = {}
+        async for record in paced(records):
+            if any(job.id not in engine.scheduler for job in awaited):
+                engine.decide()  # So that their records say how they ended.
+                ended = ended | {job.id: job.state for job in awaited if job.state.ended}
+                awaited = [job for job in awaited if not job.state.ended]
+            engine.recorder.enter(record)
+            engine.recorder.unclaimed.add(record.id)  # For the event below to claim.
+            engine.stored.add(record, launch)
+            engine.post(JobSubmitted(record.spec, ended=ended))
+        engine.decide()
 
     async def _repeated(self, key: str, caller: Caller) -> list[JobRecord] | None:
         table = tables.submissions

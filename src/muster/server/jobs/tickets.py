@@ -13,7 +13,6 @@ from muster.formats.kubernetes.options import namespace_teams
 from muster.kubernetes.submission import new_name
 from muster.server.callers import Caller
 from muster.server.history.record import JobRecord
-from muster.server.history.tickets import Ticket
 from muster.server.jobs.submission import Submitter, slurm_facts
 from muster.server.scheduling.engine import Engine
 from muster.server.shapes import Submission
@@ -51,16 +50,18 @@ async def issue(
         raise InvalidInput(f"On Kubernetes a job may wait for at most {MAX_DEPENDENCIES:,} others.")
     awaited = _awaited(after_ok, namespace, True), _awaited(after_any, namespace, False)
 
-    engine.stored.last_submission += len(parse_array(request.array)[0]) if request.array else 1
+    jobs = len(parse_array(request.array)[0]) if request.array else 1
     job = f"{namespace}/{new_name(spec.name)}"
     details = {"id": job, "array": request.array, "facts": slurm_facts(request)}
-    row = {"id": engine.stored.last_submission, "time": engine.now(), "user": caller.user}
+    row = {"id": engine.stored.last_submission + jobs, "time": engine.now(), "user": caller.user}
     row |= {"uid": tables.NO_ACCOUNT, "command": request.command, "directory": request.directory}
     row |= {"request": details}
+    engine.recorder.tickets.check(row, engine.policy.server.limits.waiting_mib)
+    engine.stored.last_submission += jobs
     await engine.journal.write(
         lambda connection: connection.execute(tables.submissions.insert(), row)
     )
-    engine.recorder.tickets.add(ticket := Ticket.of(row))
+    ticket = engine.recorder.tickets.add(row)
     return ClusterTicket(
         id=job,
         number=ticket.number,

@@ -35,7 +35,9 @@ async def _service(request: Request) -> Any:
 async def _job_id(
     request: Request, job: Annotated[str, Path(description="A job's or an array's id.")]
 ) -> str:
-    return await own_id(request.app.state.service.engine, unquote(job))
+    service: Service = request.app.state.service
+    await service.submitter.arrival_of(job := unquote(job))
+    return await own_id(service.engine, job)
 
 
 Server = Annotated[Service, Depends(_service)]

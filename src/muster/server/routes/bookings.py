@@ -103,7 +103,7 @@ async def book(server: Server, caller: Viewer, request: BookingRequest) -> Booki
     """Book GPUs, or ask for them if that needs approval. `governance.authority` says who may."""
     change = _change(server, caller, request)
     require(caller, "book", change.team, server.engine.policy)
-    change.use = await recent_use(server, change.team)
+    change.use = await recent_use(server, caller, change.team)
     server.quota_requests.file(change, caller, step_of(server, caller, "request", request))
     return await _answer(server, change)
 

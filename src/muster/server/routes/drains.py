@@ -19,10 +19,17 @@ from muster.server.shapes import about
 
 router = APIRouter()
 
+MAX_PATTERNS = 100  # Each is tried on every node.
+MAX_DRAINS = 2_000
+
 
 class NodeChoice(shapes.Request):
-    nodes: list[shapes.Name] = about("Names, or patterns such as `gpu-1*`.", default=[])
-    domain: dict[shapes.Name, shapes.Name] = about("Such as `rack`: `r1`.", default={})
+    nodes: list[shapes.Name] = shapes.listing(
+        "Names, or patterns such as `gpu-1*`.", shapes.MAX_NAMES, default=[]
+    )
+    domain: dict[shapes.Name, shapes.Name] = about(
+        "Such as `rack`: `r1`.", default={}, max_length=64
+    )
     reason: shapes.Text = about("For owners and the audit trail.", default="", max_length=200)
 
 
@@ -66,6 +73,8 @@ async def drain(server: Server, caller: Administrator, request: DrainRequest) ->
         raise InvalidInput(f"duration: {error}") from None
     if start < now:
         raise InvalidInput(f"at: {values.quote(request.at)} has passed. To drain now, say `now`.")
+    if len(engine.drains()) >= MAX_DRAINS:
+        raise MusterError(f"There are {MAX_DRAINS:,} drains. Lift some, or drain by domain.")
     names = _chosen(engine, request)
     window = Window(
         nodes=tuple(names),
@@ -104,15 +113,18 @@ def _chosen(engine: Engine, request: NodeChoice) -> list[str]:
     for level in request.domain:
         if level not in (*levels, NODE_LEVEL):
             raise InvalidInput(values.unknown("level", level, (*levels, NODE_LEVEL)))
-    specs = [view.spec for view in engine.scheduler.nodes()]
+    specs = {view.spec.name: view.spec for view in engine.scheduler.nodes()}
+    if sum(Selection.is_pattern(name) for name in request.nodes) > MAX_PATTERNS:
+        raise InvalidInput(f"nodes: over the limit of {MAX_PATTERNS} patterns.")
     found: dict[str, None] = {}
     for pattern in request.nodes or ["*"]:
+        candidates = [specs[pattern]] if pattern in specs else specs.values()
         selection = Selection(nodes=(pattern,), domain=request.domain)
-        names = [spec.name for spec in specs if selection.matches(spec, levels)]
+        names = [spec.name for spec in candidates if selection.matches(spec, levels)]
         if not names and request.domain:
             raise InvalidInput(f"No node matches {values.quote(str(selection))}.")
         if not names:
-            raise InvalidInput(values.unknown("node", pattern, [spec.name for spec in specs]))
+            raise InvalidInput(values.unknown("node", pattern, specs))
         found |= dict.fromkeys(names)
     return list(found)
 

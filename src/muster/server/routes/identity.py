@@ -27,7 +27,7 @@ class Self(BaseModel):
 class TokenRequest(shapes.Request):
     user: shapes.Name = about("By default, the caller.", default="")
     role: RoleName | None = about("By default `member` with teams, else `viewer`.", default=None)
-    teams: list[shapes.Name] = about("For a member or an owner.", default=[])
+    teams: list[shapes.Name] = shapes.listing("For a member or an owner.", 1000, default=[])
     lifetime: float | None = about(
         "Seconds. By default 30 days, or one for a caller who is no administrator.",
         default=None,

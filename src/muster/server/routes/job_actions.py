@@ -18,6 +18,7 @@ from muster.server.jobs.presentation import advice_after, present_reason, show_e
 from muster.server.jobs.search import controlled
 from muster.server.routes import JobId, Member, Server
 from muster.server.scheduling.engine import Engine
+from muster.server.scheduling.pacing import paced
 from muster.server.shapes import about
 
 router = APIRouter(prefix="/jobs")
@@ -73,9 +74,11 @@ async def cancel(server: Server, caller: Member, job: JobId) -> Cancellation:
     if not unended:
         how = f" ({members[0].state})" if len(members) == 1 else ""
         raise MusterError(f"Job {job} has already ended{how}.")
-    # Waiting jobs go first, or they would be started on the GPUs that the others free.
-    for record in sorted(unended, key=lambda record: record.state is not JobState.QUEUED):
-        await engine.driver.cancel(record.id, caller.user)
+    # Waiting jobs go first, from the back, or they would be started as the others make room.
+    in_turn = sorted(unended, key=lambda job: (job.state is not JobState.QUEUED, -job.number))
+    async for record in paced(in_turn):
+        if not record.state.ended:
+            await engine.driver.cancel(record.id, caller.user)
     engine.audit(caller, "cancel", job, members[0].spec.team, jobs=len(unended))
     engine.decide()
     if not engine.driver.keeps_jobs:

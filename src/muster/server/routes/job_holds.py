@@ -14,6 +14,7 @@ from muster.server.jobs import edits
 from muster.server.jobs.search import controlled
 from muster.server.routes import JobId, Member, Server
 from muster.server.scheduling.engine import Engine
+from muster.server.scheduling.pacing import paced
 from muster.server.shapes import about
 
 router = APIRouter(prefix="/jobs")
@@ -42,22 +43,22 @@ async def edit(server: Server, caller: Member, job: JobId, request: shapes.Edit)
     if not request.model_dump(exclude_none=True):
         raise InvalidInput("Say what to change, as in: muster edit JOB --time-limit 12h")
     answer = Edited(jobs=0, changes={}, kept_place=True, refused=0, warnings=[])
-    refusals = []
+    refusal = None
     first: Changes = {}
-    for record in members:
+    async for record in paced(members):
         try:
             changes, kept_place = await edits.edit(engine, record, request, caller)
         except MusterError as error:
-            refusals.append(error)
+            refusal = error  # The last is kept, since an array's last jobs are those that wait.
+            answer.refused += 1
         else:
             answer.jobs += bool(changes)
             first = first or changes
             answer.kept_place &= kept_place
-    if refusals and not answer.jobs:
-        raise refusals[-1]  # An array's last jobs are those that wait.
-    if refusals:
-        answer.refused = len(refusals)
-        answer.warnings.append(f"{len(refusals):,} of them stay as they were. {refusals[-1]}")
+    if refusal and not answer.jobs:
+        raise refusal
+    if refusal:
+        answer.warnings.append(f"{answer.refused:,} of them stay as they were. {refusal}")
     answer.changes = {key: f"{old} to {new}" for key, (old, new) in first.items()}
     audited = [{"key": key, "old": old, "new": new} for key, (old, new) in first.items()]
     await _done(engine, caller, "edit", job, members[0], answer.jobs, changes=audited)
@@ -119,7 +120,8 @@ async def _set_hold(
 ) -> Changed:
     changed, now = 0, engine.now()
     try:
-        for record in records:
+        # The jobs that are next to start are the last to be held, and the first to be released.
+        async for record in paced(reversed(records) if held else records):
             if record.spec.held != held and not record.state.ended:
                 spec = record.spec if held else edits.waiting_from(record.spec, now)
                 await edits.apply(engine, record.spec, replace(spec, held=held), caller)

@@ -28,7 +28,7 @@ class NodeHealth(BaseModel):
 
 
 class Release(shapes.Request):
-    nodes: list[shapes.Name] = about("Their names.", min_length=1)
+    nodes: list[shapes.Name] = shapes.listing("Their names.", shapes.MAX_NAMES, min_length=1)
     reason: shapes.Text = about("For the audit trail.", default="", max_length=200)
 
 
@@ -42,7 +42,7 @@ async def node_health(server: Server, caller: Viewer) -> list[NodeHealth]:
 async def unquarantine(server: Server, caller: Administrator, request: Release) -> list[NodeHealth]:
     """End the quarantine of these nodes. Only a new fault puts one back."""
     engine = server.engine
-    held = [each.node for each in _listing(engine) if each.quarantined]
+    held = {each.node for each in _listing(engine) if each.quarantined}
     for name in request.nodes:
         if name not in held:
             hint = values.did_you_mean(name, held)

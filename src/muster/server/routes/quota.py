@@ -29,7 +29,7 @@ Prose = Annotated[shapes.Text, Field(max_length=2000)]
 
 class Grounds(shapes.Request):
     reason: Prose = about("Why, for the record.", min_length=1)
-    evidence: list[Prose] = about("Links or figures.", default=[], max_length=20)
+    evidence: list[Prose] = shapes.listing("Links or figures.", 20, default=[])
 
 
 class Approval(Grounds):
@@ -45,7 +45,7 @@ class QuotaRequest(Grounds):
         "Instead, GPUs to take from the parent's guarantee, at once.", default={}
     )
     exception: shapes.Name = about("Instead, a named limit that is not to apply.", default="")
-    users: list[shapes.Name] = about("Whom the exception is for.", default=[], max_length=100)
+    users: list[shapes.Name] = shapes.listing("Whom the exception is for.", 100, default=[])
     owner: shapes.Name = about("Who answers for it. By default, the caller.", default="")
     effective: Time | None = about("By default, on approval.", default=None)
     expires: Time | None = None
@@ -81,7 +81,7 @@ async def make_request(server: Server, caller: Viewer, request: QuotaRequest) ->
     power: Literal["delegate", "request"] = "delegate" if request.delegate else "request"
     require(caller, power, request.team, policy)
     _check_names(server, policy, request)
-    use = await recent_use(server, request.team)
+    use = await recent_use(server, caller, request.team)
     change = Change(
         **request.model_dump(include={"team", "exception", "users", "effective", "expires"}),
         id=0,
@@ -158,8 +158,9 @@ def _amounts(request: QuotaRequest) -> list[Amount]:
     ]
 
 
-async def recent_use(server: Service, team: str) -> dict[str, float | None]:
-    """The evidence that goes with a request."""
+async def recent_use(server: Service, caller: Caller, team: str) -> dict[str, float | None]:
+    """The evidence that goes with a request. It is costly, so one past the limits gets none."""
+    server.quota_requests.must_have_room(team, caller)
     engine, now = server.engine, server.engine.now()
     await engine.journal.committed()
     survey = Survey(engine.policy, now, now - EVIDENCE_SECONDS, now, team=team)

@@ -207,14 +207,14 @@ class Engine:
         decided = self.scheduler.decide(now)
         self.on_decision(time.perf_counter() - began)
         for instruction in decided:
-            self._note(instruction, now)
+            self.note(instruction, now)
         self.recorder.note_decision_end()
         if decided and self.driver.keeps_jobs:
             self._carry_out(decided)
         elif decided:
             self._carry_out_once_committed(decided, now)
 
-    def _note(self, instruction: Instruction, now: Seconds) -> None:
+    def note(self, instruction: Instruction, now: Seconds) -> None:
         if record := self.recorder.live.get(instruction.job):
             self.recorder.note_instruction(record, instruction, now)
         if isinstance(instruction, Report):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Literal
 
 from muster.core.api.model import NODE_LEVEL, NodeSpec
@@ -35,10 +36,18 @@ class Selection:
         pairs = [f"{key}={value}" for key, value in (*self.domain.items(), *self.labels.items())]
         return ", ".join([*self.nodes, *pairs]) or "all nodes"
 
+    @staticmethod
+    def is_pattern(name: str) -> bool:
+        return "*" in name or "?" in name or "[" in name
+
+    @cached_property
+    def _names_and_patterns(self) -> tuple[frozenset[str], list[str]]:
+        """A drain may name every node, and is tried on every node."""
+        return frozenset(self.nodes), list(filter(self.is_pattern, self.nodes))
+
     def matches(self, node: NodeSpec, levels: tuple[str, ...]) -> bool:
         place = dict(zip(levels, node.path, strict=False)) | {NODE_LEVEL: node.name}
-        names = self.nodes
-        patterns = (name for name in names if "*" in name or "?" in name or "[" in name)
+        names, patterns = self._names_and_patterns
         return (
             self.domain.items() <= place.items()
             and self.labels.items() <= node.labels.items()
