@@ -20,7 +20,7 @@ from muster.cli import main
 from tests.local.fake_nvml import FakeLibrary
 
 CRITICAL = {"_begin", "_carry_out", "_hold", "_settle", "create", "find", "remove", "spawn", "tell"}
-CRITICAL |= {"fork", "note_stop", "_kill_leftovers"}
+CRITICAL |= {"send", "note_stop", "_kill_leftovers"}
 
 
 def kill_unless_immortal(rig, real=psutil.Process.kill):

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import sys
 
 import psutil
 import pytest
@@ -83,7 +84,8 @@ def test_a_supervisor_that_hangs_is_killed_and_the_stop_keeps_its_meaning(make_l
     assert lab.result(job) == ("succeeded", 0) and lab.client.job(job)["runs"] == 2
 
 
-def test_jobs_outlive_the_forker_and_another_takes_its_place(lab):
+def test_jobs_outlive_the_forker_and_another_takes_its_place(make_lab):
+    lab = make_lab()
     job = lab.submit(f"echo $PPID; {hold('forker')}")
     forker = psutil.Process(int(lab.logged(job))).parent()
     assert forker.ppid() == lab.server.pid
@@ -108,3 +110,23 @@ def test_a_start_that_waits_in_the_forker_of_a_killed_server_happens_once(make_l
         forker.resume()
     assert lab.result(job) == ("succeeded", 0) and lab.log(job) == "once\n"
     until(lambda: not alive(forker.pid))
+
+
+def test_a_supervisor_that_goes_on_to_another_run_carries_nothing_over(lab):
+    large = f"[ $MUSTER_ARRAY_INDEX = 0 ] && {sys.executable} -c 'b\"x\" * 2**27'"
+    # Once this output is in the log, the supervisor has opened all that it will.
+    copied = "echo up; until [ -s state/logs/$MUSTER_JOB_ID.log ]; do sleep 0.02; done"
+    show = "echo $PPID $(ls /proc/$PPID/fd | wc -l); ls /proc/self/fd; grep locks /proc/$$/limits"
+
+    def reused():
+        array = lab.submit(f"{large}; {copied}; {show}", gpus=4, array="0-2", output="%j.out")
+        assert lab.client.wait(array, 60)["state"] == "succeeded"
+        jobs = list(lab.client.jobs(array=array, all=True))
+        # One process id and one count of open files, which a leak would never give.
+        return len({lab.log(job["id"]).splitlines()[1] for job in jobs}) == 1 and jobs
+
+    first, second, _ = jobs = until(reused)
+    assert first["facts"]["memory_bytes_used"] > 2**27 > second["facts"]["memory_bytes_used"]
+    logs = [lab.log(job["id"]).splitlines() for job in jobs]
+    assert len({log[-1] for log in logs}) == 3
+    assert all(log[2:-1] == ["0", "1", "2", "3"] for log in logs)

@@ -63,6 +63,8 @@ class Files:
                     while room > 0 and (data := os.read(reader, 1 << 16)):
                         room -= len(data)
                         log(data)
+        for reader in readers:
+            os.close(reader)
 
 
 def open_output(path: str, append: bool) -> int:

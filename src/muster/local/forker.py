@@ -1,15 +1,22 @@
-"""The process from which supervisors are forked, since starting Python costs far more than a fork.
+"""Where supervisors come from. Starting Python for each would cost far more than a short job does.
 
-It holds no state, and each supervisor leaves its session at once. So it may die at any moment, and
-it exits when its server has, once it has served every request that was sent.
+One process, the forker, forks them. It holds no state, and each supervisor leaves its session at
+once, so it may die at any moment. It exits when its server has, once it has served every request.
+A supervisor whose run is over offers itself for the next, and exits if that does not come soon.
+
+A request is a run's folder, with descriptors for its orders and its log. Those stay open while the
+request is on its way, and are closed if the process that it was sent to dies.
 """
 
+import contextlib
 import gc
 import os
+import select
 import signal
 import socket
 import subprocess
 import sys
+import threading
 import traceback
 from pathlib import Path
 from typing import NoReturn
@@ -19,6 +26,7 @@ from muster.local.records import RunFolder
 from muster.local.supervisor import supervise
 
 _PATIENCE_SECONDS = 5  # For room among the requests that wait.
+_OFFER_SECONDS = 0.5
 _LONGEST_PATH = 4096
 
 
@@ -26,68 +34,106 @@ class Forker:
     """The server's end. The process is started for the first run, and again after its death."""
 
     def __init__(self) -> None:
-        self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._process: subprocess.Popen[bytes] | None = None
 
-    def fork(self, folder: RunFolder, orders: int, log: int) -> None:
-        """A descriptor stays open while it is on its way, and is closed if the forker dies."""
-        if self._running and self._running[0].poll() is not None:
-            self.close()
-        process, requests = self._running = self._running or _start()
+    def send(self, folder: RunFolder, orders: int, log: int) -> None:
+        request = [os.fsencode(folder.path)], [orders, log]
+        if not self._process or self._process.poll() is not None:
+            self._start()
+        with contextlib.suppress(BlockingIOError):
+            while offer := socket.recv_fds(self._offers, 1, 1)[1]:
+                with socket.socket(fileno=offer[0]) as idle, contextlib.suppress(ConnectionError):
+                    socket.send_fds(idle, *request)
+                    return
         try:
-            socket.send_fds(requests, [os.fsencode(folder.path)], [orders, log])
+            socket.send_fds(self._requests, *request)
         except OSError:
-            process.kill()
+            self._signal(signal.SIGKILL)
             self.close()
             raise
 
     def resume(self) -> None:
-        if self._running:
-            self._running[0].send_signal(signal.SIGCONT)
+        self._signal(signal.SIGCONT)
 
     def close(self) -> None:
-        if self._running:
-            self._running[1].close()
-            self._running = None
+        if self._process:
+            self._requests.close()
+            self._offers.close()
+            self._process = None
+
+    def _signal(self, number: int) -> None:
+        if self._process:
+            self._process.send_signal(number)
+
+    def _start(self) -> None:
+        self.close()
+        (self._requests, requests), (self._offers, offers) = _pair(), _pair()
+        self._requests.settimeout(_PATIENCE_SECONDS)
+        self._offers.setblocking(False)
+        with requests, offers:
+            self._process = subprocess.Popen(
+                [sys.executable, "-Pm", __name__, str(descriptors.STARTED_WITH)],
+                stdin=requests.fileno(),
+                stdout=offers.fileno(),
+                start_new_session=True,
+            )
 
 
-def _start() -> tuple[subprocess.Popen[bytes], socket.socket]:
-    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    ours.settimeout(_PATIENCE_SECONDS)
-    command = [sys.executable, "-Pm", __name__, str(descriptors.STARTED_WITH)]
-    with theirs:
-        return subprocess.Popen(command, stdin=theirs.fileno(), start_new_session=True), ours
+def _pair() -> tuple[socket.socket, socket.socket]:
+    return socket.socketpair(type=socket.SOCK_SEQPACKET)
 
 
-def _serve(requests: socket.socket) -> None:
+def _receive(requests: socket.socket) -> tuple[RunFolder, int, int] | None:
+    path, passed, _, _ = socket.recv_fds(requests, _LONGEST_PATH, 2)
+    return (RunFolder(Path(os.fsdecode(path))), passed[0], passed[1]) if path else None
+
+
+def _serve(requests: socket.socket, offers: socket.socket) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then collects those that exit.
+    offers.setblocking(False)
     gc.freeze()  # Or each supervisor's first collection would copy the pages that they all share.
-    while True:
-        path, passed, _, _ = socket.recv_fds(requests, _LONGEST_PATH, 2)
-        if not path:
-            return
+    while request := _receive(requests):
         try:
             if os.fork() == 0:
-                _become_supervisor(RunFolder(Path(os.fsdecode(path))), *passed)
+                _be_a_supervisor(request, offers)
         except OSError as error:
             print(f"muster: cannot start a supervisor: {error.strerror}", file=sys.stderr)
-        for descriptor in passed:
+        for descriptor in request[1:]:
             os.close(descriptor)
 
 
-def _become_supervisor(folder: RunFolder, orders: int, log: int) -> NoReturn:
+def _be_a_supervisor(request: tuple[RunFolder, int, int] | None, offers: socket.socket) -> NoReturn:
     try:
         os.setsid()
-        for source, stream in (null := os.open(os.devnull, os.O_RDONLY), 0), (log, 1), (log, 2):
-            os.dup2(source, stream)
-        os.close(null)
-        os.close(log)
-        supervise(folder, orders)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        while request:
+            folder, orders, log = request
+            os.dup2(log, 1)
+            os.dup2(log, 2)
+            os.close(log)
+            supervise(folder, orders)
+            # After a stop the server may yet kill it, and a thread may hang on a file of the job's.
+            if folder.stop() or threading.active_count() > 1:
+                break
+            request = _offer(offers, orders)
     except BaseException:
         traceback.print_exc()
     finally:
-        os._exit(1)
+        os._exit(0)
+
+
+def _offer(offers: socket.socket, orders: int) -> tuple[RunFolder, int, int] | None:
+    """Close the pipe of a run that is over, and return the next request, if any."""
+    ours, theirs = _pair()
+    with ours:
+        with theirs, contextlib.suppress(OSError):  # The server has gone, or has offers enough.
+            socket.send_fds(offers, [b"!"], [theirs.fileno()])
+        os.close(orders)
+        select.select([ours], [], [], _OFFER_SECONDS)
+        ours.shutdown(socket.SHUT_RD)  # From now on, the server is refused and asks another.
+        return _receive(ours)
 
 
 if __name__ == "__main__":
     descriptors.set_limit(int(sys.argv[1]))
-    _serve(socket.socket(fileno=0))
+    _serve(socket.socket(fileno=0), socket.socket(fileno=os.dup(1)))

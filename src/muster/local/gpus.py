@@ -39,6 +39,8 @@ class DeviceReading(Struct, frozen=True):
 class Gpus:
     """GPUs taken on trust. Nothing is known about what runs on them."""
 
+    change = False  # Whether one reading can differ from the last.
+
     def __init__(self, declared: Mapping[str, int]) -> None:
         classes = [gpu_class for gpu_class, count in declared.items() for _ in range(count)]
         numbers = _confined_to() or [str(number) for number in range(len(classes))]
@@ -57,6 +59,8 @@ class Gpus:
 
 class DetectedGpus(Gpus):
     """A GPU in MIG mode counts as its slices, and each profile is a class."""
+
+    change = True
 
     def __init__(self) -> None:
         try:

@@ -146,7 +146,7 @@ def _umask(launch: Launch) -> int:
 
 
 def _free_port(in_use: Collection[int]) -> int:
-    for port in random.sample(_PORTS, 100):
+    for port in (random.choice(_PORTS) for _ in range(100)):
         with socket.socket() as probe:
             try:
                 probe.bind(("", port))

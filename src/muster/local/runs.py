@@ -49,7 +49,7 @@ class LiveRun:
         with open(folder.orders, "r+b", buffering=0) as pipe, open(plan.log, "ab") as log:
             run = cls(folder, plan, orders := folder.connect())
             try:
-                forker.fork(folder, pipe.fileno(), log.fileno())
+                forker.send(folder, pipe.fileno(), log.fileno())
             except OSError:
                 assert orders is not None
                 os.close(orders)

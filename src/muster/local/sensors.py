@@ -41,6 +41,8 @@ class Sensors:
 
     async def read(self) -> bool:
         """Bring the core up to date, and say whether the GPUs answered in time."""
+        if self.readings and not self.machine.gpus.change:
+            return True
         if self._reading is None or self._reading.done():
             self._reading = asyncio.create_task(self._read())
         done, _ = await asyncio.wait([self._reading], timeout=_PATIENCE_SECONDS)

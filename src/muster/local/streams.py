@@ -58,6 +58,8 @@ class Output:
                 needed = fcntl.fcntl(self.sink, fcntl.F_GETPIPE_SZ) + len(self.unsent)
                 fcntl.fcntl(self.sink, fcntl.F_SETPIPE_SZ, needed)
             self.advance()
+        for descriptor in self.source, self.job_end, self.sink:
+            os.close(descriptor)
 
 
 def attach(name: str, stdout: Output, stderr: Output) -> None:

@@ -1,17 +1,17 @@
 """The process that looks after one run, whether or not a server is alive.
 
-It starts the command, copies its output to the log and obeys orders. It exits only when every
-process of the job is gone and the result is on disk, so its exit is what frees the GPUs.
+It starts the command, copies its output to the log and obeys orders. It lets go of the pipe for
+orders only when every process of the job is gone and the result is on disk. That frees the GPUs.
 """
 
 import contextlib
 import ctypes
 import errno
 import fcntl
+import functools
 import math
 import os
 import pwd
-import resource
 import select
 import signal
 import sys
@@ -37,32 +37,38 @@ _KILL_EVERY_SECONDS = 0.05
 _MEASURE_EVERY_SECONDS = 15
 
 
-def supervise(folder: RunFolder, orders: int) -> NoReturn:
+def supervise(folder: RunFolder, orders: int) -> None:
     os.set_inheritable(orders, False)
     leftovers.mark(plan := folder.plan())
     with contextlib.suppress(OSError):  # Its name in `ps`, where all have one command line.
         Path("/proc/self/comm").write_text(f"job-{plan.job}")
     if not folder.stop():  # Or it has come so late that the server may have given up on it.
-        Supervisor(folder, plan, orders).run()
-    os._exit(0)
+        with contextlib.ExitStack() as opened:
+            Supervisor(folder, plan, orders, opened).run()
 
 
 class Supervisor:
-    def __init__(self, folder: RunFolder, plan: RunPlan, orders: int) -> None:
+    def __init__(
+        self, folder: RunFolder, plan: RunPlan, orders: int, opened: contextlib.ExitStack
+    ) -> None:
+        """What it opens is closed with `opened`, since its process may go on to another run."""
+        self.opened = opened
         self.folder = folder
         self.plan = plan
         self.status = folder.status()
         self.orders = orders
         self.unread = b""
         self.log = Log(self.plan.log, self.plan.log_limit_bytes)
+        opened.enter_context(self.log.file)
         self.kill_at: float | None = None
+        self.cpu_seconds = 0.0
         self.began = time.monotonic()
         self.measure_at = self.began + 1
 
     def run(self) -> None:
         woken = self.catch_signals()
         adopt_orphans()
-        make_mailbox(self.plan)
+        self.opened.callback(os.close, make_mailbox(self.plan))
         self.folder.sync()
         self.status.begun, self.status.supervisor = True, os.getpid()
         self.folder.save(self.status)
@@ -87,7 +93,7 @@ class Supervisor:
         files.finish()
         with contextlib.suppress(OSError):
             self.status.checkpointed = self.plan.checkpoint_file.stat().st_mtime
-        self.record_use()
+        self.status.cpu_millis = round(1000 * self.cpu_seconds / (time.monotonic() - self.began))
         self.status.done = True
         while not self.save():
             time.sleep(1)
@@ -98,6 +104,9 @@ class Supervisor:
         woken, wake = os.pipe()
         os.set_blocking(wake, False)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        self.opened.callback(os.close, woken)
+        self.opened.callback(os.close, wake)
+        self.opened.callback(signal.set_wakeup_fd, -1)
         for number in _CAUGHT:
             signal.signal(number, lambda *_: None)
         signal.signal(signal.SIGTERM, lambda *_: setattr(self.status, "signalled", True))
@@ -108,7 +117,7 @@ class Supervisor:
         exited = False
         while True:
             try:
-                pid, wait_status = os.waitpid(-1, os.WNOHANG)
+                pid, wait_status, used = os.wait4(-1, os.WNOHANG)
             except ChildProcessError:
                 if exited:
                     self.save(sync=False)  # The last save, which is synced, follows.
@@ -118,6 +127,9 @@ class Supervisor:
                     self.save()  # What it has left behind may take long to go.
                     self.terminate()
                 return True
+            self.cpu_seconds += used.ru_utime + used.ru_stime
+            # The kernel knows the peak of the largest process, even one between measurements.
+            self.status.memory_bytes = max(self.status.memory_bytes, 1024 * used.ru_maxrss)
             if pid == self.status.session and self.status.exit_code is None:
                 self.status.exit_code, exited = os.waitstatus_to_exitcode(wait_status), True
 
@@ -177,14 +189,6 @@ class Supervisor:
                     held += process.memory_info().rss
             self.status.memory_bytes = max(self.status.memory_bytes, held)
         return self.measure_at - now
-
-    def record_use(self) -> None:
-        """Note the CPU and memory that the run took, for `muster rightsize`."""
-        used = resource.getrusage(resource.RUSAGE_CHILDREN)
-        cores = (used.ru_utime + used.ru_stime) / (time.monotonic() - self.began)
-        self.status.cpu_millis = round(1000 * cores)
-        # The kernel knows the peak of the largest process, even one between measurements.
-        self.status.memory_bytes = max(self.status.memory_bytes, 1024 * used.ru_maxrss)
 
     def save(self, sync: bool = True) -> bool:
         """Write the status, and say whether there is no need to try again."""
@@ -289,12 +293,14 @@ def watch_saves(plan: RunPlan) -> None:
         os._exit(0)
 
 
-def make_mailbox(plan: RunPlan) -> None:
-    """The job's user owns only files in it, so it cannot plant links for root to follow."""
+def make_mailbox(plan: RunPlan) -> int:
+    """Return a descriptor whose lock keeps systemd's cleaner of temporary files away from it.
+
+    The job's user owns only files in it, so it cannot plant links for root to follow.
+    """
     os.mkdir(plan.mailbox, 0o700)
     os.chmod(plan.mailbox, 0o711)
-    # The lock keeps systemd's cleaner of temporary files away from a long job's mailbox.
-    fcntl.flock(os.open(plan.mailbox, os.O_RDONLY), fcntl.LOCK_SH)
+    fcntl.flock(lock := os.open(plan.mailbox, os.O_RDONLY), fcntl.LOCK_SH)
     plan.checkpoint_file.touch(0o600)
     os.utime(plan.checkpoint_file, (0, 0))
     os.chown(plan.checkpoint_file, plan.uid, -1)
@@ -304,6 +310,7 @@ def make_mailbox(plan: RunPlan) -> None:
         os.chown(plan.script_file, plan.uid, -1)
     if plan.slurm:
         slurm.equip(plan)
+    return lock
 
 
 def write_notice(path: Path, reason: str, stop_at: float) -> None:
@@ -316,6 +323,7 @@ def write_notice(path: Path, reason: str, stop_at: float) -> None:
     draft.replace(path)
 
 
+@functools.cache
 def adopt_orphans() -> None:
     """Become the parent of daemons that the job leaves behind, so that none can slip away."""
     if sys.platform == "linux":
@@ -333,3 +341,4 @@ def signal_descendants(*numbers: int) -> None:
 
 if __name__ == "__main__":  # As an earlier release's server starts it, until that is restarted.
     supervise(RunFolder(Path(sys.argv[1])), int(sys.argv[2]))
+    os._exit(0)
