@@ -1,6 +1,7 @@
 """Small real models with dropout and shuffled data: `programs.py FRAMEWORK FOLDER PAUSE_STEP`.
 
 The first run waits at that step until it is warned, so that the stop falls within the training.
+With DEVICE=cuda, they train on one GPU.
 """
 
 import os
@@ -13,6 +14,7 @@ import torch
 
 FRAMEWORK, FOLDER, PAUSE = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3])
 GPUS = int(os.environ.get("MUSTER_GPUS", 1))
+DEVICE = os.environ.get("DEVICE", "cpu")
 steps = []
 
 
@@ -32,9 +34,9 @@ def network():
 def plain():
     from muster.training import checkpoint
 
-    torch.distributed.init_process_group("gloo")
+    torch.distributed.init_process_group("gloo" if DEVICE == "cpu" else "nccl")
     rank, path = torch.distributed.get_rank(), FOLDER / "checkpoint.pt"
-    model = torch.nn.parallel.DistributedDataParallel(network())
+    model = torch.nn.parallel.DistributedDataParallel(network().to(DEVICE))
     optimizer, done = torch.optim.Adam(model.parameters()), 0
     if path.exists():
         done, weights, moments = torch.load(path)
@@ -49,7 +51,7 @@ def plain():
     while done < 120:
         reach(done)
         torch.manual_seed(done * GPUS + rank)
-        x = torch.randn(16, 4)
+        x = torch.randn(16, 4, device=DEVICE)
         optimizer.zero_grad()
         (model(x) - x.sin().sum(1, keepdim=True)).square().mean().backward()
         optimizer.step()
@@ -80,7 +82,7 @@ def lightning():
     data, model = torch.randn(160 * GPUS, 4), Model()
     workers = int(os.environ.get("WORKERS", 0))
     trainer = pl.Trainer(
-        accelerator="cpu",
+        accelerator=DEVICE,
         devices=GPUS,
         max_epochs=8,
         accumulate_grad_batches=2,
@@ -110,7 +112,7 @@ def transformers():
     data = [{"input_ids": ids, "labels": ids} for ids in torch.randint(32, (80 * GPUS, 8))]
     arguments = TrainingArguments(
         FOLDER,
-        use_cpu=True,
+        use_cpu=DEVICE == "cpu",
         ddp_backend="gloo" if GPUS > 1 else None,
         num_train_epochs=6,
         per_device_train_batch_size=4,
@@ -125,10 +127,14 @@ def transformers():
 
 FOLDER.mkdir(exist_ok=True)
 torch.manual_seed(0)
+if DEVICE == "cuda":
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    torch.use_deterministic_algorithms(True)
 trained = {"plain": plain, "transformers": transformers}.get(FRAMEWORK, lightning)()
 if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
     weights = torch.cat([each.detach().flatten() for each in trained.parameters()])
-    (FOLDER / "weights").write_bytes(weights.numpy().tobytes())
+    (FOLDER / "weights").write_bytes(weights.cpu().numpy().tobytes())
+    assert DEVICE == "cpu" or torch.cuda.max_memory_allocated()
     (FOLDER / "first step").write_text(str(steps[0]))
 if torch.distributed.is_initialized():
     torch.distributed.destroy_process_group()

@@ -18,6 +18,7 @@ from muster.errors import MusterError
 
 ROOT = Path(__file__).parents[2]
 MUSTER = [sys.executable, "-m", "muster"]
+RIGGED = [sys.executable, "-m", "tests.local.rigged_server"]
 QUICK = "preemption: {notice: 60s, min_runtime: 0s}\nlocal: {grace: 0.5s}\n"
 TWO_TEAMS = "teams: {a: {guarantee: {h100: 2}}, b: {}, vision: {}}\n"
 
@@ -43,8 +44,10 @@ def hold(gate):
 
 class Lab:
     def __init__(self, folder, policy=QUICK, gpus="h100=4", cards=None):
+        """With neither `gpus` nor `cards`, the server finds the machine's real GPUs."""
         self.folder = folder
-        self.gpus = [] if cards else ["--gpus", gpus]
+        self.gpus = ["--gpus", gpus] if gpus and not cards else []
+        self.program = RIGGED if gpus or cards else MUSTER
         self.server = None
         self.set_cards(cards or [])
         policy += "" if "teams:" in policy else "\nteams: {default: {}}"
@@ -66,7 +69,7 @@ class Lab:
         arguments += ["--socket", self.folder / "socket"]
         with open(self.folder / "server.log", "ab") as log:
             self.server = subprocess.Popen(
-                [sys.executable, "-m", "tests.local.rigged_server", "serve", *arguments],
+                [*self.program, "serve", *arguments],
                 cwd=self.folder,
                 env=self.environment | variables,
                 stdout=log,
