@@ -61,6 +61,12 @@ groups:
         annotations:
           summary: Muster cannot write to its database.
 
+      - alert: MusterStoreDamaged
+        expr: max by (job) (muster_store_damaged) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Something in Muster's database is damaged, and `muster status` names it.
+
       - alert: MusterPolicyInvalid
         expr: min by (job) (muster_policy_valid) == 0
         for: 5m

@@ -15,6 +15,8 @@ import psutil
 import muster
 from muster.client import Client
 from muster.errors import MusterError
+from muster.server.store.backup import restore
+from muster.server.store.database import Database, locate
 
 ROOT = Path(__file__).parents[2]
 MUSTER = [sys.executable, "-m", "muster"]
@@ -103,9 +105,12 @@ class Lab:
                     process.kill()
 
     def lose_database(self):
+        """And start afresh, as `muster restore --empty` does."""
         for path in (self.folder / "state").iterdir():
             if path.name not in ("runs", "logs"):
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
+        with contextlib.closing(Database(locate(state := self.folder / "state", None))) as store:
+            restore(None, store, state, replace=False)
 
     def set_cards(self, cards):
         (self.folder / "cards.new").write_text(json.dumps(cards))

@@ -92,6 +92,7 @@ tests:
   - interval: 1m
     input_series:
       - {series: 'muster_store_up{job="muster"}', values: 1x4 0x250}
+      - {series: 'muster_store_damaged{job="muster"}', values: 0x4 2x250}
       - {series: 'muster_policy_valid{job="muster"}', values: 1x4 0x250}
       - {series: 'muster_paused{job="muster",kind="admission"}', values: 1x250}
     alert_rule_test:
@@ -103,6 +104,12 @@ tests:
         exp_alerts:
           - exp_labels: {job: muster, severity: critical}
             exp_annotations: {summary: Muster cannot write to its database.}
+      - {alertname: MusterStoreDamaged, eval_time: 4m}
+      - alertname: MusterStoreDamaged
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {job: muster, severity: warning}
+            exp_annotations: {summary: "Something in Muster's database is damaged, and `muster status` names it."}
       - alertname: MusterPolicyInvalid
         eval_time: 15m
         exp_alerts:

@@ -151,7 +151,7 @@ async def test_a_server_stops_once_another_has_taken_over_its_database(tmp_path,
         async with embedded(tmp_path, database=postgres_url) as old:
             await old.engine.journal.committed()
             with opened(tmp_path, postgres_url) as store:
-                await journal.Journal(store).take_over()
+                await journal.Journal(store).take_over(tmp_path)
             assert (await old.try_submit()).status_code == 409
             old.engine.audit(None, "late", "")
             await old.engine.journal.committed()

@@ -193,6 +193,9 @@ class LocalDriver(Driver):
         view = self.host.scheduler.job(run.job)
         if view is None or view.state not in (JobState.STARTING, JobState.RUNNING):
             return  # It is being stopped already, and `StopPods` follows.
+        if view.spec.held_up:  # It was set aside after its start had been recorded.
+            self.host.post(events.PodsGone(run.job, untouched=True))
+            return
         spec, plans = view.spec, self._plans()
         devices = self.machine.choose(
             run.placement, sum(g.pods * g.gpus for g in spec.groups), plans

@@ -30,7 +30,7 @@ from muster.server.scheduling.engine import Engine
 from muster.server.scheduling.policy_source import read_policy
 from muster.server.service import Service
 from muster.server.state_folder import occupy, write_private
-from muster.server.store.database import Database, StoreUnavailable, locate
+from muster.server.store.database import Database, StoreDamaged, StoreUnavailable, locate
 from muster.server.store.journal import RETRY_SECONDS
 
 log = logging.getLogger(__name__)
@@ -67,7 +67,7 @@ def serve(settings: Settings, assemble: Assemble) -> None:
             database = Database(url)
             stack.callback(database.close)
             if not settings.replica:
-                database.check_version()
+                _check_version(database)
             service = Service(Engine(policy, database), settings.state, settings.policy)
             certificate = _certificate(settings, tcp)
         except OSError as error:
@@ -113,7 +113,7 @@ async def lead(service: Service, driver: Driver, lease: Lease | None = None) -> 
     async with _tasks() as start:
         if lease:
             start(lease.keep())
-        await engine.load(driver)
+        await engine.load(driver, service.state)
         start(engine.journal.run(may_drop=driver.keeps_jobs))
         await service.load()
         await engine.start()
@@ -129,10 +129,15 @@ async def lead(service: Service, driver: Driver, lease: Lease | None = None) -> 
                 await asyncio.wait_for(engine.journal.committed(), LAST_WRITE_SECONDS)
 
 
+def _check_version(database: Database) -> None:
+    with suppress(StoreDamaged):  # That is judged by the server that comes to lead.
+        database.check_version()
+
+
 async def _reachable(database: Database) -> None:
     for attempt in itertools.count():
         try:
-            await asyncio.to_thread(database.check_version)
+            await asyncio.to_thread(_check_version, database)
             return
         except StoreUnavailable as error:
             if attempt == 0:

@@ -69,6 +69,7 @@ class Service:
         return [
             upkeep.keep_up(self.engine, self.tokens),
             upkeep.forget_hourly(self.engine, self.tokens),
+            self.engine.damage.run(),
             self._notifier.run(),
             self.quota_requests.run(),
             self.activity.run(),

@@ -14,6 +14,7 @@ from muster.server.errors import NotFound, TooMany, Unidentified
 from muster.server.scheduling.engine import Engine
 from muster.server.state_folder import write_private
 from muster.server.store import tables
+from muster.server.store.damage import flaws
 from muster.server.store.database import Row
 
 log = logging.getLogger(__name__)
@@ -45,7 +46,11 @@ class Tokens:
 
     async def load(self) -> None:
         rows = await self._engine.journal.database.rows(tables.tokens.select())
-        self._by_digest = {row["digest"]: row for row in rows}
+        for row in rows:
+            if flaws(tables.tokens, row) or row["role"] not in map(str, Role):
+                self._engine.damage.note_row(tables.tokens, row["id"], "That token opens nothing.")
+            else:
+                self._by_digest[row["digest"]] = row
         self.renew_admin_if_due()
 
     def renew_admin_if_due(self) -> None:

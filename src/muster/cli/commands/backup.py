@@ -41,15 +41,24 @@ def backup(file: str, state: str | None, database: str | None, as_json: bool) ->
 
 
 @click.command()
-@click.argument("file", type=click.Path(exists=True, dir_okay=False))
+@click.argument("file", type=click.Path(exists=True, dir_okay=False), required=False)
 @state_option
 @database_option
+@click.option("--empty", is_flag=True, help="In place of FILE: start afresh, with no jobs.")
 @click.option("--replace", is_flag=True, help="Throw away what the database holds now.")
 @json_option
 def restore(
-    file: str, state: str | None, database: str | None, replace: bool, as_json: bool
+    file: str | None,
+    state: str | None,
+    database: str | None,
+    empty: bool,
+    replace: bool,
+    as_json: bool,
 ) -> None:
-    """Fill a stopped server's database from a backup, made from SQLite or PostgreSQL."""
+    """Fill a stopped server's database from a backup, made from SQLite or PostgreSQL.
+
+    A damaged database is moved aside, not deleted.
+    """
     from contextlib import closing
     from pathlib import Path
 
@@ -60,15 +69,17 @@ def restore(
 
     folder = Path(state or addresses.state_folder())
     url = locate(folder, database)
+    if bool(file) == empty:
+        raise InvalidInput("Give either a backup's FILE, or --empty to start afresh.")
     try:
         with occupy(folder, runs_commands=False), closing(Database(url)) as target:
-            held = backup.restore(Path(file), target, folder, replace)
+            held = backup.restore(Path(file) if file else None, target, folder, replace, note)
     except OSError as error:
-        raise MusterError(f"Cannot restore {file} to {folder}: {error.strerror}.") from None
+        raise MusterError(f"Cannot restore to {folder}: {error.strerror}.") from None
     if as_json:
         print_json({"file": file, "database": str(target), "held_jobs": held})
     else:
-        note(f"Restored {target}.")
+        note(f"Restored {target}." if file else f"{target} is empty, and ready for a server.")
     if held:
         note(
             f"Starts are paused, since unended jobs in the backup ({held:,}) may have run after it "

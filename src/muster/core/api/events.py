@@ -57,6 +57,7 @@ class JobSubmitted(Event, frozen=True):
     job: JobSpec
     past: Past = Past()
     ended: dict[str, JobState] = {}  # Those of the jobs it waits for that have ended already.
+    accepted: bool = False  # By an earlier server. If it is ruled out now, it waits, as it did.
 
 
 class JobEdited(Event, frozen=True):

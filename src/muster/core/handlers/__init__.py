@@ -55,7 +55,7 @@ def _pause_changed(state: State, event: events.PauseChanged) -> None:
 
 def _submitted(state: State, event: events.JobSubmitted) -> None:
     if event.job.id not in state.jobs:
-        waiting.submit(state, event.job, event.past, event.ended)
+        waiting.submit(state, event.job, event.past, event.ended, event.accepted)
 
 
 def _adopted(state: State, event: events.JobAdopted) -> None:

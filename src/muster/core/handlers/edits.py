@@ -45,7 +45,10 @@ def _edit_waiting(state: State, job: Job, spec: JobSpec) -> None:
     verdict, before = validation.validate(state, spec), job.spec
     if isinstance(verdict, Reason):
         job.spec = spec
-        waiting.end(state, job, JobState.REJECTED, verdict)
+        if job in state.queue.impossible:  # It is no worse off than it was, as after a hold.
+            waiting.rejoin(state, job)
+        else:
+            waiting.end(state, job, JobState.REJECTED, verdict)
         return
     deferred = before.held or (before.begin or 0) > state.now
     released = deferred and (spec.held, spec.begin) != (before.held, before.begin)

@@ -10,6 +10,7 @@ from muster.core.api.reasons import Reason
 from muster.core.api.reasons.rejections import DependencyFailed
 from muster.core.jobs import validation
 from muster.core.order import position_of
+from muster.core.placement.shapes import classes_for, shape_of
 from muster.core.state import Job, Shape, State
 from muster.core.state.timers import cancel
 
@@ -27,8 +28,12 @@ def record(state: State, spec: JobSpec, past: Past, shapes: list[Shape]) -> Job:
     return job
 
 
-def submit(state: State, spec: JobSpec, past: Past, ended: dict[str, JobState]) -> None:
+def submit(
+    state: State, spec: JobSpec, past: Past, ended: dict[str, JobState], accepted: bool = False
+) -> None:
     verdict = validation.validate(state, spec)
+    if ruled_out := accepted and isinstance(verdict, Reason):
+        verdict = [shape_of(state, spec, next(iter(classes_for(state, spec)), ""))]
     awaited, outcome = [], JobState.REJECTED
     for place, other in enumerate((*spec.after_ok, *spec.after_any)):
         if other in state.jobs:
@@ -44,7 +49,7 @@ def submit(state: State, spec: JobSpec, past: Past, ended: dict[str, JobState]) 
     job = state.jobs[spec.id] = record(state, spec, past, verdict)
     if awaited:
         state.dependencies.follow(job, awaited)
-    join(state, job)
+    (rejoin if ruled_out else join)(state, job)
 
 
 def join(state: State, job: Job) -> None:

@@ -76,6 +76,15 @@ class Change(BaseModel):
     use: dict[str, float | None] = about("The team's report for the 30 days before.", default={})
     history: list[Step] = about("The request first, and then all that was done about it.")
 
+    @classmethod
+    def stored(cls, number: int, fields: object) -> "Change":
+        """Raise `ValueError` if it is damaged."""
+        change = cls.model_validate(fields)
+        timeless = change.booking and None in (change.effective, change.expires)
+        if change.id != number or not change.history or timeless:
+            raise ValueError
+        return change
+
     def steps(self, *actions: str) -> list[Step]:
         return [step for step in self.history if step.action in actions]
 

@@ -34,13 +34,20 @@ class QuotaRequests:
     def __init__(self, engine: Engine, policies: PolicySource) -> None:
         self.changes: dict[int, Change] = {}
         self._engine, self._policies = engine, policies
+        self._last_id = 0  # In the database at the start, damaged or not.
         self._promised: BookingsChanged | None = None
         engine.observers.append(self._observe)
 
     async def load(self) -> None:
         table = tables.quota_requests
         rows = await self._engine.journal.database.rows(table.select().order_by(table.c.id))
-        self.changes = {row["id"]: Change(**row["request"]) for row in rows}
+        for row in rows:
+            self._last_id = row["id"]
+            try:
+                self.changes[row["id"]] = Change.stored(row["id"], row["request"])
+            except ValueError:
+                gone = "That quota request or booking is not in force. Make it again."
+                self._engine.damage.note_row(table, row["id"], gone)
         self._policies.amendments.append(self._amend)
         self._policies.followers.append(self._tell_core)
 
@@ -68,7 +75,7 @@ class QuotaRequests:
     def file(self, change: Change, caller: Caller, step: Step) -> None:
         """Take a new request. A delegation needs no approval, since it promises nothing more."""
         self.must_have_room(change.team, caller)
-        change.id = max(self.changes, default=0) + 1
+        change.id = max(self.changes.keys() | {self._last_id}) + 1
         change.compare_with(self._engine.policy)
         if change.booking and not self.needs_approval(change):
             step.action = "book"

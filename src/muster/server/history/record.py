@@ -10,7 +10,9 @@ from msgspec.structs import astuple, replace
 
 from muster.core.api.lifecycle import JobState
 from muster.core.api.model import JobSpec, Past, Placement, PodGroup, Seconds
+from muster.server.history import salvage
 from muster.server.store import tables
+from muster.server.store.columns import Damaged
 from muster.server.store.database import Row
 
 ARRAY_NUMBERS = 1_000_000_000  # Above every submission's id, and within 32 bits.
@@ -29,7 +31,7 @@ class Shared(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class JobRecord:
-    """Its fields, but for `shared`, are columns of the `jobs` table."""
+    """Its fields, up to `facts`, are columns of the `jobs` table."""
 
     number: int
     spec: JobSpec
@@ -52,6 +54,8 @@ class JobRecord:
     cancelled_by: str | None = None
     facts: dict[str, Any] = field(default_factory=dict)
     shared: Shared | None = None
+    damage: str = ""  # Which of its cells are damaged. If any are, the job is set aside.
+    unread: Row | None = None  # Those that are to be written back as they were found.
 
     @property
     def id(self) -> str:
@@ -88,6 +92,9 @@ class JobRecord:
         self.waited, self.saved = past.waited, past.saved
 
     def to_row(self) -> Row:
+        return self._row() | self.unread if self.unread else self._row()
+
+    def _row(self) -> Row:
         row = {name: getattr(self, name) for name in _FIELDS}
         row.update({name: getattr(self.spec, name) for name in _SEARCHED})
         row["placement"] = msgspec.to_builtins(self.placement)
@@ -109,11 +116,24 @@ class RecordReader:
 
     def __init__(self, connection: sa.Connection) -> None:
         self._connection = connection
-        self._arrays: dict[int, Shared] = {}
+        self._arrays: dict[int, Shared | None] = {}
 
     def record(self, row: Mapping[Any, Any]) -> JobRecord:
+        found, damaged = row, salvage.flaws_of(row)
+        if damaged:
+            row = salvage.patched(found, damaged)
         record = JobRecord(**{name: row[name] for name in _FIELDS})
         record.spec, record.shared = self.spec(row["spec"]), self._shared(row["spec"])
+        if record.spec is UNREADABLE:
+            record.spec = salvage.spec_from_columns(row)
+            damaged = damaged if "spec" in damaged else [*damaged, "array's spec"]
+        if damaged:
+            record.damage = " and ".join(dict.fromkeys(damaged))
+            record.unread = {
+                k: v for k, v in found.items() if k == "spec" or isinstance(v, Damaged)
+            }
+            if record.ended is not None:
+                record.text += f" Its stored {record.damage} is damaged."
         record.state = JobState(row["state"])
         record.placement = row["placement"] and msgspec.convert(row["placement"], Placement)
         if slurm := record.shared and record.shared.slurm:
@@ -124,27 +144,31 @@ class RecordReader:
     def spec(self, cell: dict[str, Any]) -> JobSpec:
         """For a query that needs no more of a job than its `spec` column."""
         if (shared := self._shared(cell)) is None:
-            return msgspec.convert(cell, JobSpec)
+            whole = cell and "shared" not in cell
+            return msgspec.convert(cell, JobSpec) if whole else UNREADABLE
         own = msgspec.convert(_REQUIRED | cell, JobSpec)
         return replace(shared.spec, **{key: getattr(own, key) for key in cell if key != "shared"})
 
     def _shared(self, cell: dict[str, Any]) -> Shared | None:
         return self.array(cell["shared"]) if "shared" in cell else None
 
-    def array(self, array: int) -> Shared:
+    def array(self, array: int) -> Shared | None:
         if array not in self._arrays:
             query = tables.arrays.select().where(tables.arrays.c.id == array)
-            if (row := self._connection.execute(query).first()) is None:
-                raise ValueError(f"What the jobs of array {array} share is missing")
-            self._arrays[array] = Shared(array, msgspec.convert(row.spec, JobSpec), dict(row.slurm))
+            row, self._arrays[array] = self._connection.execute(query).first(), None
+            if row and not any(isinstance(cell, Damaged) for cell in row):
+                self._arrays[array] = Shared(array, msgspec.convert(row.spec, JobSpec), row.slurm)
         return self._arrays[array]
 
 
-_FIELDS = tuple(name for name in JobRecord.__dataclass_fields__ if name != "shared")
+_FIELDS = tuple(name for name in JobRecord.__dataclass_fields__ if name in tables.jobs.c)
 _SEARCHED = ("id", "name", "team", "user", "workload", "array", "submitted")
 _REQUIRED: dict[str, Any] = {"id": "", "team": "", "submitted": 0, "groups": ()}
 _BLANK_SPEC = astuple(JobSpec(**_REQUIRED))
 _BLANK_GROUP = astuple(PodGroup())
+
+UNREADABLE = JobSpec(id="", team="", submitted=0, groups=(PodGroup(),))
+"""Stands for a spec that is damaged."""
 
 
 def spec_to_json(spec: JobSpec) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from muster.server.history.nodes import NodeHistory
 from muster.server.history.record import JobRecord, RecordReader, whole_gpus
 from muster.server.history.tickets import Tickets
 from muster.server.store import tables
+from muster.server.store.damage import flaws
 from muster.server.store.database import Row, rows_of
 from muster.server.store.journal import Journal
 
@@ -64,7 +65,7 @@ class Recorder:
             self.enter(reader.record(stored))
         self.unclaimed = set(self.live)
         open_runs = runs.select().where(runs.c.ended.is_(None))
-        self._runs = {row["job"]: row for row in rows_of(connection, open_runs)}
+        self._runs = {r["job"]: r for r in rows_of(connection, open_runs) if not flaws(runs, r)}
         self._nodes.load(connection)
 
     def close_unclaimed(self, now: Seconds) -> None:
@@ -88,7 +89,8 @@ class Recorder:
             self.arrays.setdefault(record.spec.array, {})[record.id] = record
 
     def save(self, record: JobRecord) -> None:
-        self._journal.put(tables.jobs, record.number, record.to_row)
+        if record.ended is not None or not record.damage:  # Or else it waits to be mended.
+            self._journal.put(tables.jobs, record.number, record.to_row)
 
     def annotate(self, record: JobRecord, **facts: Any) -> None:
         record.facts = {**record.facts, **facts}
@@ -305,6 +307,7 @@ class Recorder:
         if record.state is JobState.QUEUED:
             record.waited += max(now - record.waiting_since, 0)
         record.ended = now
+        self.save(record)
         self._end_run(record, state, now)
         self._leave_array(record)
         self._stop_waiting(record)

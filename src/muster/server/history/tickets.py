@@ -18,6 +18,7 @@ from muster.formats.arrays import parse_array
 from muster.server.history.backlog import JOB_BYTES, weight
 from muster.server.history.record import ARRAY_NUMBERS, JobRecord, RecordReader, Shared
 from muster.server.store import tables
+from muster.server.store.damage import flaws
 from muster.server.store.database import Row
 from muster.server.store.journal import Journal
 
@@ -59,6 +60,8 @@ class Tickets:
             table.c.uid == tables.NO_ACCOUNT, table.c.time > now - _GOOD_FOR_SECONDS
         )
         for row in connection.execute(recent.order_by(table.c.id)).mappings():
+            if flaws(table, row):
+                continue
             ticket = self.add(dict(row))
             ticket.shared = reader.array(ticket.number) if row["shares"] else None
             if row["used"]:
@@ -127,7 +130,7 @@ async def job_called(journal: Journal, name: str) -> str:
     rows = await database.rows(
         table.select().where(table.c.id >= number).order_by(table.c.id).limit(1)
     )
-    if not rows or rows[0]["uid"] != tables.NO_ACCOUNT:
+    if not rows or rows[0]["uid"] != tables.NO_ACCOUNT or flaws(table, rows[0]):
         return name
     ticket = Ticket.of(rows[0])
     if number == ticket.number:

@@ -55,6 +55,8 @@ async def edit(
 
 
 async def apply(engine: Engine, before: JobSpec, after: JobSpec, caller: Caller) -> None:
+    if engine.recorder.live[before.id].damage:
+        raise MusterError(f"Job {before.id} cannot be changed: {before.held_up}.")
     engine.recorder.editors[before.id] = caller.user
     try:
         await engine.driver.edit(before, after)

@@ -104,7 +104,7 @@ class Submitter:
             changes["array"] = ",".join(str(job.array_index) for job in again) + limit
         if any(job.runs for job in jobs):
             changes.update(after_ok=[], after_any=[])  # They were met.
-        else:
+        elif not again[0].damage:
             changes["after_ok"] = await followed(self._engine, again[0])
         edited = again[0].facts.get("edited", {})
         changes["options"] = original["request"]["options"] | edited.get("options", {})

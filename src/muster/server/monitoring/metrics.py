@@ -102,6 +102,7 @@ class Metrics(Collector):
             ("stalled_seconds", "The age of the oldest work not acted on.", engine.stalled_for()),
             ("stale_seconds", "How long the cluster has been out of reach.", stale),
             ("store_up", "1 while the database can be written.", not engine.journal.error),
+            ("store_damaged", "What is damaged in the database.", len(engine.damage.found)),
             ("policy_valid", "1 while the policy file is in force.", not self._policies.error),
         ):
             yield GaugeMetricFamily(f"muster_{name}", meaning, value)

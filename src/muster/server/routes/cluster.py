@@ -124,6 +124,7 @@ async def status(server: Server, caller: Viewer) -> Status:
         paused=engine.kept.get("paused", []),
         notes=[
             *filter(None, [server.staleness(), engine.journal.error]),
+            *engine.damage.notes(),
             *engine.driver.notes(),
             *server.health.notes(),
         ],

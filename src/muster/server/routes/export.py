@@ -12,11 +12,12 @@ from pydantic import BaseModel
 from muster.core.api.model import Health
 from muster.errors import InvalidInput
 from muster.server import shapes
-from muster.server.history.record import RecordReader, spec_to_json
+from muster.server.history.record import UNREADABLE, RecordReader, spec_to_json
 from muster.server.routes import Administrator, Server
 from muster.server.scheduling.policy_source import without_secrets
 from muster.server.shapes import about
 from muster.server.store import tables
+from muster.server.store.columns import Damaged
 from muster.server.store.database import rows_of
 
 router = APIRouter()
@@ -103,8 +104,9 @@ def _jobs(period: Period, connection: sa.Connection) -> list[ExportedJob]:
     listed = sa.select(jobs.c.number, jobs.c.spec, jobs.c.state, jobs.c.ended).where(present)
     whole = RecordReader(connection).spec
     return [
-        ExportedJob(spec=spec_to_json(whole(spec)), state=state, runs=ran[number], ended=ended)
-        for number, spec, state, ended in connection.execute(listed.order_by(jobs.c.number))
+        ExportedJob(spec=spec_to_json(spec), state=state, runs=ran[number], ended=ended)
+        for number, cell, state, ended in connection.execute(listed.order_by(jobs.c.number))
+        if (spec := whole(cell)) is not UNREADABLE
     ]
 
 
@@ -118,6 +120,8 @@ def _nodes(
     changes = table.select().where(table.c.time <= period.until).order_by(table.c.id)
     for change in rows_of(connection, changes):
         name, time, node = change["name"], change["time"], change["node"]
+        if isinstance(node, Damaged):
+            continue
         if node is None and time < period.since:
             nodes.pop(name, None)
             down_since.pop(name, None)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -11,7 +12,7 @@ import sqlalchemy as sa
 
 from muster.core.api import events
 from muster.core.api.events import DrainsChanged
-from muster.core.api.instructions import End, Instruction, Report, StopPods
+from muster.core.api.instructions import End, Instruction, Report, StartPods, StopPods
 from muster.core.api.lifecycle import JobState
 from muster.core.api.model import Past, Seconds
 from muster.core.api.policy.site import Window
@@ -24,9 +25,11 @@ from muster.server.callers import Caller
 from muster.server.history.record import JobRecord
 from muster.server.history.recorder import Recorder
 from muster.server.history.stored import StoredJobs
+from muster.server.scheduling import kept
 from muster.server.scheduling.clock import Clock
 from muster.server.scheduling.turnstile import Turnstile
-from muster.server.store import tables
+from muster.server.store import mark, tables
+from muster.server.store.damage import Damage
 from muster.server.store.database import Database, StoreUnavailable
 from muster.server.store.journal import Journal
 
@@ -45,8 +48,9 @@ class Engine:
     def __init__(self, policy: Policy, database: Database, clock: Clock | None = None) -> None:
         self.policy, self.scheduler = policy, Scheduler(policy)
         self.journal = Journal(database)
+        self.damage = Damage(database)
         self.recorder = Recorder(self.scheduler, self.journal)
-        self.stored = StoredJobs(self.recorder)
+        self.stored = StoredJobs(self.recorder, self.damage)
         self.kept: dict[str, Any] = {}
         self.observers: list[Observer] = []
         self.on_decision: Callable[[Seconds], None] = lambda seconds: None
@@ -59,7 +63,7 @@ class Engine:
         self._wake = asyncio.Event()
         self._held: list[tuple[Seconds, list[Instruction]]] = []
         self._failure: Exception | None = None
-        self._remembering = False
+        self._remembering = self._halted = False
 
     def change_policy(self, policy: Policy) -> None:
         self.policy = policy
@@ -97,12 +101,14 @@ class Engine:
         if job in self.recorder.unclaimed:
             self.recorder.ended_meanwhile(self.recorder.live[job], state, self.now())
 
-    async def load(self, driver: Driver) -> None:
+    async def load(self, driver: Driver, state: Path) -> None:
         """Take over the database and read what the last server left in it."""
-        self.driver = driver
-        await self.journal.take_over()
-        await self.journal.database.read(self._load)
-        if driver.keeps_jobs and self.stored.launches:
+        self.driver, database = driver, self.journal.database
+        await asyncio.to_thread(self.damage.examine, state, driver)
+        await self.journal.take_over(state)
+        database.guard(*() if driver.keeps_jobs else [state / mark.FILE_NAME])
+        await database.read(self._load)
+        if driver.keeps_jobs and self.stored.loaded:
             raise MusterError(
                 f"{self.journal.database} holds a single machine's unended jobs. "
                 "Let them end or cancel them there, or give the cluster's server its own --state."
@@ -119,7 +125,7 @@ class Engine:
     async def start(self) -> None:
         await self.driver.start(self)
         # A restored or new database must not give a job the id, and so the log, of another.
-        self.stored.last_submission = max(self.stored.last_submission, self.driver.highest_id())
+        self.stored.last_submission = max(self.journal.mark.submission, self.driver.highest_id())
         self.recorder.close_unclaimed(self.now())
         self.running = True
         self.started.set()
@@ -160,8 +166,8 @@ class Engine:
 
     def drains(self) -> tuple[Window, ...]:
         """Return the drains that operators have asked for and that are not over."""
-        kept, now = msgspec.convert(self.kept.get("drains", []), list[Window]), self.now()
-        return tuple(window for window in kept if window.occurrence(now)[1] > now)
+        windows, now = msgspec.convert(self.kept.get("drains", []), list[Window]), self.now()
+        return tuple(window for window in windows if window.occurrence(now)[1] > now)
 
     def keep(self, name: str, value: object) -> None:
         """Store a small JSON-able value, which the next server finds in `kept`."""
@@ -196,12 +202,15 @@ class Engine:
         )
 
     def _load(self, connection: sa.Connection) -> None:
-        self.kept = {row.name: row.value for row in connection.execute(tables.kept.select())}
+        self.kept = kept.load(connection, self.policy, self.now(), self.journal, self.damage)
         self.recorder.load(connection)
         self.recorder.tickets.load(connection, self.now())
         self.stored.load(connection)
 
     def _decide(self, now: Seconds) -> None:
+        if self.journal.database.damage and not (self.driver.keeps_jobs or self._halted):
+            self._halted = True  # Nothing can start any more, so nothing is to make room.
+            self.post(events.PauseChanged(admission=True, preemption=True))
         self._undecided_since = None
         began = time.perf_counter()
         decided = self.scheduler.decide(now)
@@ -217,6 +226,8 @@ class Engine:
     def note(self, instruction: Instruction, now: Seconds) -> None:
         if record := self.recorder.live.get(instruction.job):
             self.recorder.note_instruction(record, instruction, now)
+            if record.damage and record.ended is not None:
+                self.damage.found.pop(f"jobs {record.number}", None)
         if isinstance(instruction, Report):
             log.warning("%s: %s", instruction.job or "cluster", instruction.reason.sentence())
         for observer in self.observers:
@@ -225,10 +236,11 @@ class Engine:
     def _carry_out_once_committed(self, decided: list[Instruction], now: Seconds) -> None:
         if self.journal.error:
             # The job that filled the disk must still be stoppable. No record is needed for that.
-            behind = {instruction.job for _, batch in self._held for instruction in batch}
-            stops = [i for i in decided if isinstance(i, StopPods) and i.job not in behind]
-            decided = [i for i in decided if not isinstance(i, StopPods) or i.job in behind]
-            self._carry_out(stops)
+            # But none is stopped to make room, since nothing could start in it.
+            waiting = (*(batch for _, batch in self._held), decided)
+            unstarted = {i.job for batch in waiting for i in batch if isinstance(i, StartPods)}
+            self._carry_out([i for i in decided if _is_final_stop(i) and i.job not in unstarted])
+            decided = [i for i in decided if not _is_final_stop(i) or i.job in unstarted]
         self._held.append((now, decided))
         self.journal.then(self._release)
 
@@ -240,3 +252,7 @@ class Engine:
         for instruction in decided:
             if isinstance(instruction, End):
                 self.stored.launches.pop(instruction.job, None)
+
+
+def _is_final_stop(instruction: Instruction) -> bool:
+    return isinstance(instruction, StopPods) and instruction.reason.then.ended

@@ -4,22 +4,23 @@ import os
 import shutil
 import sqlite3
 import tempfile
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import sqlalchemy as sa
 
 from muster.errors import InvalidInput, MusterError
-from muster.server.store import migrations, tables
-from muster.server.store.database import Database, StoreUnavailable, rows_of, upsert
+from muster.server.store import mark, migrations, tables
+from muster.server.store.columns import Damaged
+from muster.server.store.database import Database, StoreDamaged, StoreUnavailable, rows_of, upsert
 
 ROWS_AT_ONCE = 2_000
 
 
 def back_up(source: Database, target: Path) -> int:
     """Copy the database as it is at one moment, and return how many jobs it holds."""
-    if source.check_version() is None:
+    if source.check_whole() is None:  # Or damage would take the place of the last good backup.
         raise MusterError(f"{source} is empty: no server has used it yet.")
     if target.exists() and not _replaceable(target):
         raise InvalidInput(f"{target} exists and is not an earlier backup. Name another file.")
@@ -35,17 +36,28 @@ def back_up(source: Database, target: Path) -> int:
         with copy.transaction() as connection:
             jobs = connection.scalar(sa.select(sa.func.count()).select_from(tables.jobs))
         _leave_as_one_file(copy)
+        os.chmod(str(copy), 0o600)
         os.replace(str(copy), target)
     return jobs or 0
 
 
-def restore(backup: Path, target: Database, scratch: Path, replace: bool) -> int:
-    """Fill the database in one transaction. Return how many jobs could now run a second time."""
-    target.check_version()
+def restore(
+    backup: Path | None,
+    target: Database,
+    scratch: Path,
+    replace: bool,
+    say: Callable[[str], None] = print,
+) -> int:
+    """Fill or empty the database in one transaction. Return how many jobs could now run again."""
     with _draft(scratch / "restoring") as copy:
-        shutil.copyfile(backup, str(copy))
-        _check_whole(copy, backup)
+        if backup:
+            shutil.copyfile(backup, str(copy))
+            _check_whole(copy, backup)
         copy.upgrade()
+        try:
+            target.check_whole()
+        except StoreDamaged as error:
+            say(f"{error} It has been moved to {target.set_aside()}.")
         target.upgrade()
         with copy.transaction() as reading, target.transaction() as writing:
             for table in () if replace else (tables.jobs, tables.quota_requests, tables.tokens):
@@ -55,8 +67,8 @@ def restore(backup: Path, target: Database, scratch: Path, replace: bool) -> int
             for table in tables.metadata.sorted_tables:
                 writing.execute(table.delete())
             _copy_tables(reading, writing)
-            # So that a server that still runs can write no more.
-            writing.execute(tables.writer.delete())
+            # So that a server that still runs can write no more, and the next one accepts it.
+            upsert(writing, tables.writer, [{"id": 1, "server": mark.RESTORED, "batch": 0}])
             return _hold_unended_jobs(writing)
 
 
@@ -95,13 +107,9 @@ def _leave_as_one_file(copy: Database) -> None:
 
 
 def _check_whole(copy: Database, backup: Path) -> None:
-    try:
-        with copy.transaction() as connection:
-            whole = connection.exec_driver_sql("PRAGMA quick_check").scalar() == "ok"
-            if whole and migrations.revision_of(connection):
-                return
-    except StoreUnavailable:
-        pass
+    with suppress(StoreUnavailable):
+        if copy.check_whole():
+            return
     raise InvalidInput(f"{backup} is damaged, or was not made by `muster backup`.")
 
 
@@ -123,10 +131,13 @@ def _hold_unended_jobs(connection: sa.Connection) -> int:
     unended = jobs.c.ended.is_(None) & jobs.c.submission.in_(own)
     count = connection.scalar(sa.select(sa.func.count()).where(unended)) or 0
     for job in rows_of(connection, jobs.select().where(unended, jobs.c.state != "queued")):
-        upsert(connection, jobs, [job | {"facts": job["facts"] | {"restored_run": job["runs"]}}])
+        if not isinstance(facts := job["facts"], Damaged):
+            upsert(connection, jobs, [job | {"facts": facts | {"restored_run": job["runs"]}}])
     if count:
         pauses = connection.scalar(sa.select(kept.c.value).where(kept.c.name == "paused")) or []
-        by_team = {"": {"team": "", "preemption": False}} | {p["team"]: p for p in pauses}
-        by_team[""] = by_team[""] | {"admission": True}
-        upsert(connection, kept, [{"name": "paused", "value": list(by_team.values())}])
+        by_team = {"": {"team": "", "preemption": False}}
+        with suppress(TypeError, KeyError):  # It is damaged, which has the server pause everything.
+            by_team |= {pause["team"]: pause for pause in pauses}
+            by_team[""] = by_team[""] | {"admission": True}
+            upsert(connection, kept, [{"name": "paused", "value": list(by_team.values())}])
     return count

@@ -3,9 +3,11 @@
 import asyncio
 import os
 import sqlite3
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from operator import methodcaller
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,16 +15,24 @@ import sqlalchemy as sa
 
 from muster.errors import InvalidInput, MusterError
 from muster.server.errors import Unavailable
-from muster.server.store import migrations
+from muster.server.store import migrations, tables
+from muster.server.store.files import Files
 
 T = TypeVar("T")
 Row = dict[str, Any]
 
 FILE_NAME = "muster.db"
 
+_SQLITE_DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
+_POSTGRES_DAMAGE = ("42P01", "XX001", "XX002")  # No such table; corrupt data; a corrupt index.
+
 
 class StoreUnavailable(Unavailable):
     """The database is down, or its disk is full. The same work may succeed later."""
+
+
+class StoreDamaged(StoreUnavailable):
+    """The database is corrupt, or is no longer what it was. Waiting will not mend that."""
 
 
 class Database:
@@ -33,6 +43,10 @@ class Database:
         # One writing thread keeps writes in order, and SQLite from waiting on its own lock.
         self._writer = ThreadPoolExecutor(1, "store-write")
         self._readers = ThreadPoolExecutor(3, "store-read")
+        self.damage = ""  # Once a guarded database has any, it is neither read nor written.
+        self._guarded = False
+        self._files, self._folder = Files(), Files()
+        self._anchor: sa.Connection | None = None
 
     def __str__(self) -> str:
         if self.is_sqlite:
@@ -42,6 +56,10 @@ class Database:
     @contextmanager
     def transaction(self, snapshot: bool = False) -> Iterator[sa.Connection]:
         """With `snapshot`, every query sees the same moment, as it always does on SQLite."""
+        if self.damage:
+            raise StoreDamaged(self.damage)
+        if lost := self._files.lost() or self._folder.lost():
+            raise self.damaged(lost)
         engine = self.engine
         if snapshot and not self.is_sqlite:
             engine = engine.execution_options(isolation_level="REPEATABLE READ")
@@ -52,13 +70,78 @@ class Database:
             raise  # Our own mistake, which waiting will not mend.
         except sa.exc.DBAPIError as error:
             cause = str(error.orig).strip().partition("\n")[0]
+            if _is_damage(error.orig):
+                raise self.damaged(cause) from error
             raise StoreUnavailable(f"The database cannot be used: {cause}.") from error
+
+    def damaged(self, cause: str) -> StoreDamaged:
+        """Return the error to raise."""
+        if not self._guarded:
+            return StoreDamaged(f"The database is damaged: {cause}.")
+        self.damage = self.damage or (
+            f"The database is damaged: {cause}. Running jobs are left alone. An administrator "
+            "should stop the server, and start it again or use `muster restore`."
+        )
+        return StoreDamaged(self.damage)
+
+    def guard(self, *others: Path) -> None:
+        """From now on, stop at the first damage, of which the loss of these files is a kind."""
+        self._guarded, self._folder = True, Files([str(path) for path in others])
+        if self.is_sqlite:
+            self._anchor = self.engine.connect()  # SQLite deletes its log with the last one.
+            self._anchor.exec_driver_sql("PRAGMA schema_version").all()
+            self._anchor.rollback()
+            self._files = Files([str(self), f"{self}-wal"])
+
+    def check_pages(self) -> None:
+        """Read the whole of a SQLite file, from the disk and not from its cache."""
+        if self.is_sqlite:
+            with self.transaction() as connection:
+                connection.exec_driver_sql("PRAGMA shrink_memory")
+                found = connection.exec_driver_sql("PRAGMA quick_check(1)").scalar_one()
+            if found != "ok":
+                raise self.damaged(f"it has a corrupt page ({found.splitlines()[-1]})")
+
+    def check_whole(self) -> str | None:
+        """As `check_version`, for a database that has all its pages and tables."""
+        if revision := self.check_version():
+            self.check_pages()
+        if revision == migrations.REVISIONS[-1]:
+            with self.transaction() as connection:
+                there = sa.inspect(connection).get_table_names()
+            if missing := [name for name in tables.metadata.tables if name not in there]:
+                raise self.damaged(f"it has lost its table {missing[0]}")
+        return revision
+
+    def set_aside(self) -> str:
+        """Leave an empty database in this one's place, and return where this one has gone."""
+        name = time.strftime("damaged_%Y%m%d_%H%M%S")
+        if self.is_sqlite:
+            self.engine.dispose()
+            for suffix in "", "-wal", "-shm", "-journal":
+                with suppress(FileNotFoundError):
+                    os.rename(f"{self}{suffix}", f"{self}.{name}{suffix}")
+            return f"{self}.{name}"
+        with self.transaction() as connection:
+            connection.execute(sa.schema.CreateSchema(name))
+            for table in *tables.metadata.tables, migrations.VERSION.name:
+                connection.exec_driver_sql(f'ALTER TABLE IF EXISTS "{table}" SET SCHEMA {name}')
+        return f"the schema {name}"
 
     def check_version(self) -> str | None:
         """Return the schema's revision, or refuse one that is unknown, without writing."""
+        if self.is_sqlite and not _size(str(self)):
+            # SQLite would delete the log, from which an expert could still save something.
+            if _size(f"{self}-wal"):
+                raise self.damaged("only its write-ahead log is left")
+            return None
         try:
             with self.transaction() as connection:
                 return migrations.revision_of(connection)
+        except migrations.Unversioned:
+            raise self.damaged("it has lost its version") from None
+        except StoreDamaged:
+            raise
         except MusterError as error:
             raise type(error)(f"{self}: {error}") from None
 
@@ -78,7 +161,7 @@ class Database:
 
     async def write(self, change: Callable[[sa.Connection], T]) -> T:
         """Commit a transaction, which goes ahead even if the caller is cancelled."""
-        work = asyncio.wrap_future(self._writer.submit(self._run, change))
+        work = asyncio.wrap_future(self._writer.submit(self._change, change))
         # Or asyncio logs a traceback for a failure that a cancelled caller no longer waits for.
         work.add_done_callback(asyncio.Future.exception)
         return await asyncio.shield(work)
@@ -86,7 +169,17 @@ class Database:
     def close(self) -> None:
         self._writer.shutdown()
         self._readers.shutdown(cancel_futures=True)
+        if self._anchor:
+            self._anchor.close()
         self.engine.dispose()
+
+    def _change(self, work: Callable[[sa.Connection], T]) -> T:
+        if self._files.changed():  # By another program, which need not have been SQLite.
+            self.check_pages()
+        try:
+            return self._run(work)
+        finally:
+            self._files.changed()
 
     def _run(self, work: Callable[[sa.Connection], T]) -> T:
         with self.transaction() as connection:
@@ -126,16 +219,31 @@ def upsert(connection: sa.Connection, table: sa.Table, rows: Sequence[Row]) -> N
     connection.execute(statement.on_conflict_do_update(table.primary_key, set_=values), rows)
 
 
+def _size(path: str) -> int:
+    return os.path.getsize(path) if os.path.exists(path) else 0
+
+
+def _is_damage(error: BaseException | None) -> bool:
+    if isinstance(error, sqlite3.Error):
+        name = getattr(error, "sqlite_errorname", "")
+        return name.startswith(_SQLITE_DAMAGE) or str(error).startswith("no such table")
+    return getattr(error, "sqlstate", None) in _POSTGRES_DAMAGE
+
+
 def _sqlite(url: sa.URL) -> sa.Engine:
-    assert url.database
-    if not os.path.exists(url.database):
-        # It holds submitters' environments. SQLite gives its side files the same mode.
-        os.close(os.open(url.database, os.O_CREAT | os.O_WRONLY, 0o600))
     engine = sa.create_engine(url, connect_args={"timeout": 10}, hide_parameters=True)
+
+    @sa.event.listens_for(engine, "do_connect")
+    def create(*_: object) -> None:
+        # It holds submitters' environments. SQLite gives its side files the same mode.
+        with suppress(OSError):  # It exists, or SQLite will say what is wrong.
+            os.close(os.open(str(url.database), os.O_CREAT | os.O_EXCL, 0o600))
 
     @sa.event.listens_for(engine, "connect")
     def configure(connection: sqlite3.Connection, _: object) -> None:
         connection.isolation_level = None  # The module would begin no transaction for DDL or reads.
+        # A damaged byte then shows in its own cell, where it would have failed the whole query.
+        connection.text_factory = methodcaller("decode", "utf-8", "replace")
         connection.execute("PRAGMA synchronous = FULL")
         connection.execute("PRAGMA journal_size_limit = 16777216")
 

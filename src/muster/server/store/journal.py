@@ -7,13 +7,16 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
 import sqlalchemy as sa
+from msgspec.structs import replace
 
 from muster.errors import MusterError
-from muster.server.store import tables
+from muster.server.store import mark, tables
 from muster.server.store.database import Database, Row, StoreUnavailable, upsert
+from muster.server.store.mark import Mark
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +25,8 @@ T = TypeVar("T")
 GATHER_SECONDS = 1.0
 RETRY_SECONDS = 0.5
 MAX_WAITING_ROWS = 200_000
+
+_HOLD = tables.writer.update().values(id=1)
 
 
 class Superseded(MusterError):
@@ -41,17 +46,24 @@ class _Batch:
 
 
 class Journal:
+    _state: Path
+
     def __init__(self, database: Database) -> None:
         self.database = database
-        self.error: str | None = None  # While the database cannot be written.
+        self.mark = Mark()  # As of this server's latest commit.
         self.dropped_rows = 0
-        self._server = secrets.token_hex(8)
+        self._error: str | None = None
         self._number = 0
         self._next = _Batch()
         self._writing = False
         self._may_drop = False
         self._wanted = asyncio.Event()
         self._waiters: set[asyncio.Future[None]] = set()
+
+    @property
+    def error(self) -> str | None:
+        """Why the database cannot be written, while that is so."""
+        return self.database.damage or self._error
 
     def add(self, table: sa.Table, row: Row) -> None:
         self._next.added[table].append(row)
@@ -85,21 +97,34 @@ class Journal:
         finally:
             self._waiters.discard(waiter)
 
-    async def take_over(self) -> None:
+    async def take_over(self, state: Path) -> None:
         """Become the only writer: the database then refuses any earlier server's batches."""
         await self.database.write(_cut_off_other_writers)
         await asyncio.to_thread(self.database.upgrade)
-        row = {"id": 1, "server": self._server, "batch": self._number}
-        await self.database.write(lambda connection: upsert(connection, tables.writer, [row]))
+        self._state, earlier = state, Mark.read(state)
+
+        def sign(connection: sa.Connection) -> Mark:
+            # A database that is accepted in another's place carries on from that one's mark.
+            found = Mark.of(connection)
+            name = found.database or earlier.database or secrets.token_hex(8)
+            writer, batch = f"{name}.{secrets.token_hex(8)}", max(found.batch, earlier.batch) + 1
+            upsert(connection, tables.writer, [{"id": 1, "server": writer, "batch": batch}])
+            return Mark(writer, batch, found.job, max(found.submission, earlier.submission))
+
+        self.mark = await self.database.write(sign)
+        self._number = self.mark.batch
+        self.mark.write(state, create=True)
 
     async def write(self, change: Callable[[sa.Connection], T]) -> T:
         """Commit a change by itself, now or never, if this server is still the writer."""
 
-        def fenced(connection: sa.Connection) -> T:
+        def fenced(connection: sa.Connection) -> tuple[T, Mark]:
             self._check_writer(connection)
-            return change(connection)
+            return change(connection), Mark.of(connection)
 
-        return await self.database.write(fenced)
+        result, reached = await self.database.write(fenced)
+        self._advance(reached)
+        return result
 
     async def run(self, may_drop: bool) -> None:
         """Commit until cancelled. `may_drop` says that history may be lost rather than memory."""
@@ -112,6 +137,8 @@ class Journal:
                 self._wanted.clear()
                 if self._next:
                     await self._commit_next()
+                else:
+                    await self._attempt(partial(self._check_writer, hold=False))
         finally:
             self._fail("The server is stopping.")
 
@@ -129,11 +156,13 @@ class Journal:
         for callback in batch.callbacks:
             callback()
 
-    async def _attempt(self, write: Callable[[sa.Connection], None]) -> bool:
+    async def _attempt(self, write: Callable[[sa.Connection], Mark]) -> bool:
         try:
-            await self.database.write(write)
+            self._advance(await self.database.write(write))
         except StoreUnavailable as error:
-            if not self.error:
+            if self.database.damage and self._error != str(error):
+                log.error("%s", error)
+            elif not self.error:
                 log.error("%s Changes wait in memory until it is back.", error)
             self._fail(str(error))
             return False
@@ -141,13 +170,19 @@ class Journal:
             if not self._may_drop:
                 raise
             self._drop(1, f"the database refused a batch: {error}")
-        if self.error:
+        if self._error:
             log.info("The database can be written again.")
-            self.error = None
+            self._error = None
         return True
 
+    def _advance(self, reached: Mark) -> None:
+        reached = replace(reached, submission=max(reached.submission, self.mark.submission))
+        if reached != self.mark:
+            self.mark = reached
+            reached.write(self._state)
+
     def _fail(self, error: str) -> None:
-        self.error = error
+        self._error = error
         for waiter in self._waiters:
             if not waiter.done():
                 waiter.set_exception(StoreUnavailable(error))
@@ -156,20 +191,22 @@ class Journal:
         self.dropped_rows += rows
         log.error("Some history is lost, because %s. Jobs are not affected.", why)
 
-    def _check_writer(self, connection: sa.Connection) -> int:
-        """Hold the right to write for this transaction, and return the latest batch's number."""
-        writer = tables.writer
-        mine = writer.update().where(writer.c.server == self._server)
-        latest = connection.scalar(mine.values(id=1).returning(writer.c.batch))
-        if latest is None:
+    def _check_writer(self, connection: sa.Connection, hold: bool = True) -> Mark:
+        """See that the database is as this server left it, and hold the right to write to it."""
+        if hold:
+            connection.execute(_HOLD)
+        known, found = self.mark, Mark.of(connection)
+        if found.writer != mark.RESTORED and (lost := found.lacks(known)):
+            raise self.database.damaged(lost)
+        if found.writer != known.writer:
             raise Superseded("Another server has taken over this database, so this one stops.")
-        return int(latest)
+        return found
 
     def _write(
         self, number: int, batch: _Batch, put: dict[sa.Table, list[Row]], connection: sa.Connection
-    ) -> None:
-        if self._check_writer(connection) == number:
-            return  # An earlier attempt was committed, and only its answer was lost.
+    ) -> Mark:
+        if (found := self._check_writer(connection)).batch == number:
+            return found  # An earlier attempt was committed, and only its answer was lost.
         for table, rows in put.items():
             upsert(connection, table, rows)
         for table, rows in batch.added.items():
@@ -177,6 +214,7 @@ class Journal:
         for statement in batch.statements:
             connection.execute(statement)
         connection.execute(tables.writer.update().values(batch=number))
+        return Mark.of(connection)
 
 
 def _cut_off_other_writers(connection: sa.Connection) -> None:

@@ -7,9 +7,12 @@ from typing import Any
 
 from sqlalchemy import Column, Double, Index, Integer, LargeBinary, MetaData, Table
 
-from muster.server.store.columns import Json, Number, Text
+from muster.server.store import cells
+from muster.server.store.columns import DamagedList, Json, Number, Text
 
 metadata = MetaData()
+
+_WORDS = Json(cells.words, DamagedList)
 
 NO_ACCOUNT = -1
 """The uid of a submission whose jobs are in a cluster, and that the server does not run."""
@@ -31,9 +34,9 @@ submissions = Table(
     _required("user", Text),
     _required("uid", Number),
     Column("key", Text),  # The client's, so that a repeated request makes no second job.
-    _required("command", Json),
+    _required("command", _WORDS),
     _required("directory", Text),
-    _required("request", Json),  # All of it. It holds the environment, so it is never shown.
+    _required("request", Json(cells.request)),  # All of it, with the environment: never shown.
     Index("submissions_by_key", "user", "key", unique=True),
 )
 
@@ -41,8 +44,8 @@ arrays = Table(
     "arrays",
     metadata,
     _key("id", Number),  # That of its submission.
-    _required("spec", Json),  # Its jobs' rows hold only what differs from this
-    _required("slurm", Json),  # and from this, which is their fact of that name.
+    _required("spec", Json(cells.spec)),  # Its jobs' rows hold only what differs from this
+    _required("slurm", Json(cells.slurm)),  # and from this, which is their fact of that name.
 )
 
 jobs = Table(
@@ -57,7 +60,7 @@ jobs = Table(
     _required("array", Text),
     Column("array_index", Number),
     Column("submission", Number),
-    _required("spec", Json),  # A JobSpec; read it with `history.record.RecordReader`.
+    _required("spec", Json(cells.spec)),  # Read it with `history.record.RecordReader`.
     _required("state", Text),
     _required("gpus", Double),
     _required("submitted", Double),
@@ -69,12 +72,12 @@ jobs = Table(
     _required("failures", Integer),
     _required("waited", Double),
     _required("saved", Double),
-    Column("placement", Json),  # Of its latest run.
+    Column("placement", Json(cells.placement)),  # Of its latest run.
     Column("tier", Text),
     _required("code", Text),  # Of the latest reason.
     _required("text", Text),
     Column("cancelled_by", Text),
-    _required("facts", Json),  # What the driver added, such as the exit status.
+    _required("facts", Json(cells.facts)),  # What the driver added, such as the exit status.
     Index("jobs_by_id", "id"),
     Index("jobs_by_array", "array", "state"),
     Index("jobs_by_submission", "submission"),
@@ -88,7 +91,7 @@ runs = Table(
     _key("run", Integer),
     _required("gpu_class", Text),
     _required("gpus", Double),
-    _required("nodes", Json),
+    _required("nodes", _WORDS),
     Column("tier", Text),  # At its start.
     _required("waited", Double),
     _required("started", Double),
@@ -122,7 +125,7 @@ stories = Table(
     _required("event", Text),
     _required("code", Text),
     _required("text", Text),
-    _required("details", Json),
+    _required("details", Json(cells.mapping)),
     Index("stories_by_job", "job"),
 )
 
@@ -143,7 +146,7 @@ nodes = Table(
     _key("id", Number, counts_up=True),
     _required("time", Double),
     _required("name", Text),
-    Column("node", Json),  # Its GPUs, path and health from then on; null once it was removed.
+    Column("node", Json(cells.node)),  # How it stood from then on; null once it was removed.
     Index("nodes_by_name", "name"),
 )
 
@@ -156,7 +159,7 @@ usage = Table(
     _required("guarantee", Number),
     Column("ceiling", Number),
     _required("used", Double),
-    _required("by_tier", Json),
+    _required("by_tier", Json(cells.amounts)),
     _required("waiting_jobs", Integer),
     _required("waiting_gpus", Double),
     _required("fair_share", Double),
@@ -168,7 +171,7 @@ policies = Table(
     metadata,
     _key("id", Number, counts_up=True),
     _required("time", Double),
-    _required("policy", Json),  # As it was in force; see `formats.policy.policy_from_data`.
+    _required("policy", Json(cells.mapping)),  # See `formats.policy.policy_from_data`.
 )
 
 audit = Table(
@@ -177,15 +180,17 @@ audit = Table(
     _key("id", Number, counts_up=True),
     _required("time", Double),
     _required("user", Text),
-    _required("issuers", Json),  # Those of the token that the user showed, if any.
+    _required("issuers", _WORDS),  # Those of the token that the user showed, if any.
     _required("action", Text),
     _required("subject", Text),
     _required("team", Text),
-    _required("details", Json),
+    _required("details", Json(cells.mapping)),
     Index("audit_by_time", "time"),
 )
 
-quota_requests = Table("quota_requests", metadata, _key("id", Number), _required("request", Json))
+quota_requests = Table(
+    "quota_requests", metadata, _key("id", Number), _required("request", Json(cells.mapping))
+)
 
 tokens = Table(
     "tokens",
@@ -194,11 +199,11 @@ tokens = Table(
     _required("digest", Text),
     _required("user", Text),
     _required("role", Text),
-    _required("teams", Json),
+    _required("teams", _WORDS),
     Column("uid", Number),  # The account that its jobs run as; null if it cannot submit.
     _required("note", Text),
     _required("created", Double),
-    _required("issuers", Json),  # Who made it, who made their token and so on, first to last.
+    _required("issuers", _WORDS),  # Who made it, who made their token and so on, first to last.
     _required("expires", Double),
     Column("revoked", Double),
 )
@@ -207,7 +212,7 @@ kept = Table(
     "kept",
     metadata,
     _key("name", Text),  # Such as `memory`, which is the core's, or `paused`.
-    Column("value", Json),
+    Column("value", Json(cells.anything)),
 )
 
 writer = Table(

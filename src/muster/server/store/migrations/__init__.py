@@ -10,19 +10,26 @@ from muster.server.store import tables
 FOLDER = Path(__file__).parent
 REVISIONS = sorted(path.name[:4] for path in FOLDER.glob("versions/[0-9]*.py"))
 
-_version = sa.Table(
+VERSION = sa.Table(
     "alembic_version", sa.MetaData(), sa.Column("version_num", sa.String(32), primary_key=True)
 )
+
+
+class Unversioned(MusterError):
+    """Muster's tables are there, and nothing says of which version they are."""
 
 
 def revision_of(connection: sa.Connection) -> str | None:
     """Return the database's revision, or None if it is empty."""
     existing = set(sa.inspect(connection).get_table_names())
-    if _version.name not in existing:
-        if existing & set(tables.metadata.tables):
+    versioned = VERSION.name in existing
+    revision: str | None = connection.scalar(VERSION.select()) if versioned else None
+    if revision is None:
+        if existing >= {tables.kept.name, tables.stories.name}:
+            raise Unversioned("This database has lost its version.")
+        if versioned or existing & set(tables.metadata.tables):
             raise MusterError("This database is not Muster's. Give Muster an empty one.")
         return None
-    revision: str | None = connection.scalar(sa.select(_version.c.version_num))
     if revision not in REVISIONS:
         raise MusterError(
             f"This database was written by a newer version of Muster (schema {revision}; this "
@@ -37,8 +44,8 @@ def upgrade(connection: sa.Connection) -> None:
     if revision is None:
         # Much quicker than loading Alembic, and a test holds the two to the same result.
         tables.metadata.create_all(connection)
-        _version.create(connection)
-        connection.execute(_version.insert().values(version_num=REVISIONS[-1]))
+        VERSION.create(connection)
+        connection.execute(VERSION.insert().values(version_num=REVISIONS[-1]))
     elif revision != REVISIONS[-1]:
         migrate(connection)
 
