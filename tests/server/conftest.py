@@ -1,15 +1,6 @@
-import math
-
 import pytest
 
-from muster.server import cached
 from tests.server.harness import embedded
-
-
-@pytest.fixture(autouse=True)
-def _fresh_answers(monkeypatch):
-    """Or one garbage collection would make an answer look costly, and the next one stale."""
-    monkeypatch.setattr(cached, "CHEAP_SECONDS", math.inf)
 
 
 @pytest.fixture

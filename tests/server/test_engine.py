@@ -64,7 +64,7 @@ async def test_a_requeued_jobs_wait_outlasts_restarts(tmp_path):
         async with embedded(tmp_path, clock=clock) as server:
             assert (await server.get(f"/jobs/{borrower}"))["waited"] == waited
             assert server.engine.scheduler.job(borrower).past.waited == waited
-            metrics = server.service.metrics.text().decode()
+            metrics = (await server.service.metrics.text.get()).decode()
             assert f'muster_oldest_pending_seconds{{team="speech"}} {waited}' in metrics
     async with embedded(tmp_path, clock=clock) as server:
         clock.now += 600

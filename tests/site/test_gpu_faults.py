@@ -37,4 +37,5 @@ async def test_new_errors_are_faults_and_old_or_harmless_ones_are_not(tmp_path, 
                 await soon(lambda text=text: standing() == [text, *remap])
                 await soon(lambda: standing() == remap)
             assert remap[0] in (await server.get("/status"))["notes"][0]
-            assert b'muster_nodes_faulty{gpu_class="h100"} 1.0' in server.service.metrics.text()
+            metrics = await server.service.metrics.text.get()
+            assert b'muster_nodes_faulty{gpu_class="h100"} 1.0' in metrics

@@ -19,6 +19,7 @@ from muster.core.api.views import (
     EditVerdict,
     Estimate,
     Explanation,
+    Forecast,
     JobView,
     NodeView,
     Overview,
@@ -26,7 +27,7 @@ from muster.core.api.views import (
 )
 from muster.core.cycle import run_cycle
 from muster.core.explain import overview, why
-from muster.core.explain.estimates import estimate_all
+from muster.core.explain.estimates import estimates, forecast_now, play
 from muster.core.handlers import HANDLERS, edits, nodes
 from muster.core.handlers.pending import catch_up
 from muster.core.jobs import validation
@@ -50,12 +51,14 @@ class Scheduler:
         self._plugins = [plugin(state) for plugin in PLUGINS]
         self._cycle = CYCLES[strategy](state)
         self._again = False
+        self._reasons: why.Known = {}  # They stand until the next event or decision.
         state.queue.short_first = strategy == "muster"
         state.hooks.plugins += self._plugins
         state.hooks.wire(frozenset())
         state.hooks.meet_policy(policy)
 
     def handle(self, event: Event, now: Seconds) -> None:
+        self._reasons.clear()
         self._state.advance(now)
         if handler := HANDLERS.get(type(event)):
             handler(self._state, event)
@@ -67,6 +70,7 @@ class Scheduler:
 
     def decide(self, now: Seconds) -> list[Instruction]:
         state, pending = self._state, self._state.pending
+        self._reasons.clear()
         state.advance(now)
         catch_up(state)
         # Stopped pods may be gone at once, so the driver gets a word in before anything starts.
@@ -111,20 +115,36 @@ class Scheduler:
         return overview.job_view(self._state, found, self.reason(job)) if found else None
 
     def jobs(self) -> list[JobView]:
-        known: why.Known = {}
         with self._asking() as state:
             return [
-                overview.job_view(state, j, why.reason(state, j, known))
+                overview.job_view(state, j, why.reason(state, j, self._reasons))
                 for j in state.jobs.values()
             ]
 
     def reason(self, job: str) -> Reason:
         with self._asking() as state:
-            return why.reason(state, state.jobs[job])
+            return why.reason(state, state.jobs[job], self._reasons)
 
-    def explain(self, job: str, now: Seconds) -> Explanation:
+    def play(self, forecast: Forecast, newcomer: JobSpec | None = None) -> Iterator[None]:
+        """Fill in a forecast, in short steps between which events and decisions may come.
+
+        The questions that are given it then cost little, however long the queue. With a
+        `newcomer`, it serves only for a preview of that job.
+        """
+        with self._asking(forecast.made) as state:
+            until = why.trial_job(state, newcomer) if newcomer else None
+            if isinstance(until, Reason):
+                return
+            steps = play(state, forecast, until)
+        while True:
+            with self._asking(forecast.made):
+                if next(steps, "done"):
+                    return
+            yield
+
+    def explain(self, job: str, now: Seconds, forecast: Forecast | None = None) -> Explanation:
         with self._asking(now) as state:
-            return why.explain(state, state.jobs[job])
+            return why.explain(state, state.jobs[job], forecast)
 
     def refusal(self, spec: JobSpec) -> Reason | None:
         """Why this job would be rejected, if it would."""
@@ -132,10 +152,10 @@ class Scheduler:
             verdict = validation.validate(state, spec)
         return verdict if isinstance(verdict, Reason) else None
 
-    def preview(self, spec: JobSpec, now: Seconds) -> Explanation:
+    def preview(self, spec: JobSpec, now: Seconds, forecast: Forecast | None = None) -> Explanation:
         """What would happen to this job if it were submitted now."""
         with self._asking(now) as state:
-            return why.preview(state, spec)
+            return why.preview(state, spec, forecast)
 
     def preview_edit(self, spec: JobSpec, now: Seconds) -> EditVerdict:
         """What would happen if the job of this id asked for this instead."""
@@ -144,7 +164,11 @@ class Scheduler:
 
     def estimates(self, now: Seconds) -> dict[str, Estimate]:
         with self._asking(now) as state:
-            return {job.id: estimate for job, estimate in estimate_all(state).items()}
+            return {job.id: each for job, each in estimates(state, forecast_now(state)).items()}
+
+    def estimate(self, job: str, now: Seconds, forecast: Forecast) -> Estimate | None:
+        with self._asking(now) as state:
+            return estimates(state, forecast, found := state.jobs[job]).get(found)
 
     def overview(self, now: Seconds) -> Overview:
         with self._asking(now) as state:
@@ -162,7 +186,11 @@ class Scheduler:
     def nodes(self, *names: str) -> list[NodeView]:
         """These, or by default all."""
         known = self._state.cluster.nodes
-        return overview.node_views(self._state, [known[name] for name in names or known])
+        return [*overview.node_views(self._state, [known[name] for name in names or known])]
+
+    def each_node(self) -> Iterator[NodeView]:
+        """All, each as it is when it is reached. Events and decisions may come in between."""
+        return overview.node_views(self._state, self._state.cluster.nodes.values())
 
     def health(self, now: Seconds) -> list[NodeHealth]:
         with self._asking(now) as state:

@@ -3,11 +3,10 @@
 from collections.abc import Coroutine
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from muster.core.api.reasons.words import span
 from muster.server import upkeep
-from muster.server.cached import Cached
 from muster.server.dashboard.cluster_map import encode_map
 from muster.server.governance.quota_requests import QuotaRequests
 from muster.server.jobs.outputs import Outputs
@@ -17,6 +16,8 @@ from muster.server.jobs.submission import Submitter
 from muster.server.monitoring.metrics import Metrics
 from muster.server.monitoring.node_health import HealthWatch
 from muster.server.monitoring.notifications import Notifier
+from muster.server.reading.reused import Reused
+from muster.server.reading.turns import Places
 from muster.server.scheduling.charges import Charges
 from muster.server.scheduling.engine import Engine
 from muster.server.scheduling.policy_source import PolicySource
@@ -25,6 +26,8 @@ from muster.server.store.database import Database
 from muster.server.telemetry import hardware
 from muster.server.telemetry.activity import Activity
 from muster.server.tokens import Tokens
+
+LONG_ANSWERS = 4  # That one user may have under way, which bounds the memory that they take.
 
 
 class Service:
@@ -43,10 +46,15 @@ class Service:
         self.metrics = Metrics(engine, self.policies)
         self.health = HealthWatch(engine)
         self.metrics.registry.register(self.health)
-        self.cluster_map = Cached(partial(encode_map, engine))
+        self.cluster_map = Reused(engine.slices, partial(encode_map, engine))
+        self.long_answers = Places(LONG_ANSWERS)
         self.standing_by = False
         self._notifier = Notifier(engine)
         engine.observers += [Charges(engine).observe, PowerHook(engine).observe]
+
+    @property
+    def driver_name(self) -> Literal["local", "kubernetes"]:
+        return "kubernetes" if self.engine.driver.keeps_jobs else "local"
 
     async def load(self) -> None:
         """Read what the parts keep in the database, and put the policy in force."""

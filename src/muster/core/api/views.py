@@ -15,6 +15,23 @@ class Estimate(Struct, frozen=True):
     latest: Seconds
 
 
+class Rank(Struct, frozen=True):
+    """The place in the queue of some waiting jobs that are alike."""
+
+    key: tuple[float, ...]  # Lower goes first.
+    jobs: int
+    first: tuple[str, ...]  # The ids of a few.
+
+
+class Forecast(Struct):
+    """The queue as `Scheduler.play` played it forward, to hand back with questions about jobs."""
+
+    made: Seconds
+    starts: dict[str, Seconds] = {}  # By job, as yet uncorrected.
+    first_ends: dict[str, Seconds] = {}  # Of a running job, by class.
+    ranks: dict[str, dict[int, Rank]] = {}  # By class and bucket, in order.
+
+
 class JobView(Struct, frozen=True):
     spec: JobSpec
     state: JobState

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
@@ -32,12 +32,12 @@ def job_view(state: State, job: Job, reason: Reason) -> JobView:
     )
 
 
-def node_views(state: State, nodes: Iterable[Node]) -> list[NodeView]:
+def node_views(state: State, nodes: Iterable[Node]) -> Iterator[NodeView]:
     held: dict[str, list[str]] = {}
     for reservation in state.reservations():
         for node in state.cluster.each(reservation.nodes if reservation.bucket.waiting else 0):
             held[node.name] = [reservation.bucket.head.id]
-    return [
+    return (
         NodeView(
             spec=replace(node.spec, health=node.health),
             free=max(0, node.free) if node.health is Health.UP else 0,
@@ -48,7 +48,7 @@ def node_views(state: State, nodes: Iterable[Node]) -> list[NodeView]:
         )
         for node in sorted(nodes, key=state.cluster.path)
         if node not in state.cluster.removed
-    ]
+    )
 
 
 def _gpus_by_job(node: Node) -> dict[str, float]:

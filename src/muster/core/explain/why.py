@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator
+from itertools import chain, islice, takewhile
 
 from msgspec.structs import replace
 
@@ -11,8 +12,8 @@ from muster.core.api.reasons import Reason
 from muster.core.api.reasons.runs import PolicyLimit
 from muster.core.api.reasons.waits import AfterOthers, MakingRoom, NextInLine, NoRoom, WouldStop
 from muster.core.api.reasons.words import count, gpus, some, span
-from muster.core.api.views import Estimate, Explanation
-from muster.core.explain.estimates import estimate_all
+from muster.core.api.views import Estimate, Explanation, Forecast
+from muster.core.explain.estimates import NAMED_AHEAD, estimates, forecast_now
 from muster.core.explain.obstacles import obstacle
 from muster.core.jobs import runs, validation, waiting
 from muster.core.order import sort_key
@@ -23,7 +24,6 @@ from muster.core.preemption.rights import Rights
 from muster.core.state import Bucket, Job, State
 
 Known = dict[Bucket, Reason]
-NAMED_AHEAD = 5
 
 
 def reason(state: State, job: Job, known: Known | None = None) -> Reason:
@@ -43,7 +43,7 @@ def reason(state: State, job: Job, known: Known | None = None) -> Reason:
     return known[bucket]
 
 
-def explain(state: State, job: Job) -> Explanation:
+def explain(state: State, job: Job, forecast: Forecast | None = None) -> Explanation:
     notes = [*_lost_pods(state, job), *_holding_off(state, job), *_checkpoints(state, job)]
     shape = job.run.shape if job.run else job.shapes[0]
     limit = state.ledger.limits.time_limit(job.spec, shape.gpu_class)
@@ -52,7 +52,7 @@ def explain(state: State, job: Job) -> Explanation:
     if job in state.queue.impossible:
         notes.append("A change since it was accepted rules it out. It waits until that is undone.")
     notes += [*state.hooks.notes(job)][::-1]
-    return replace(_explain(state, job), notes=tuple(notes))
+    return replace(_explain(state, job, forecast), notes=tuple(notes))
 
 
 def _lost_pods(state: State, job: Job) -> Iterator[str]:
@@ -81,24 +81,38 @@ def _holding_off(state: State, job: Job) -> Iterator[str]:
             )
 
 
-def _explain(state: State, job: Job) -> Explanation:
+def _explain(state: State, job: Job, forecast: Forecast | None) -> Explanation:
     why = reason(state, job)
     advice = [tip] if (tip := why.advice()) else []
     advice += state.hooks.advice(job)
     if job.run:
         return Explanation(why, advice=tuple(advice))
-    estimate = estimate_all(state, until=job).get(job)
+    forecast = forecast or forecast_now(state, until=job)
+    estimate = estimates(state, forecast, job).get(job)
     if not job.buckets or job.claim:
         return Explanation(why, estimate=estimate, advice=tuple(advice))
     bucket = job.buckets[0]
-    mine = sort_key(state, bucket)
-    ranked = sorted((sort_key(state, other), other) for other in bucket.account.pool.buckets())
-    ahead = [entry for key, other in ranked if key < mine for entry in other.waiting]
-    ahead += bucket.waiting[: bisect_left(bucket.waiting, (job.position, job.order))]
-    named = tuple(entry[2].id for entry in ahead[:NAMED_AHEAD])
     if isinstance(why, NoRoom):
         advice += _ways_to_fit(state, job, bucket, why)
-    return Explanation(why, False, estimate, len(ahead), named, tuple(advice))
+    return Explanation(why, False, estimate, *_ahead(state, job, forecast), tuple(advice))
+
+
+def _ahead(state: State, job: Job, forecast: Forecast) -> tuple[int, tuple[str, ...]]:
+    """How many jobs come before it, and the first of them."""
+    bucket = job.buckets[0]
+    ranks = forecast.ranks.get(bucket.account.pool.gpu_class, {})
+    mine = ranks[bucket.number].key if bucket.number in ranks else sort_key(state, bucket)
+    others = [*takewhile(lambda rank: rank.key < mine, ranks.values())]
+    alike = bisect_left(bucket.waiting, (job.position, job.order))
+    first = chain(
+        (other for rank in others for other in rank.first if _waits(state.jobs.get(other))),
+        (entry[2].id for entry in islice(bucket.waiting, alike)),
+    )
+    return sum(rank.jobs for rank in others) + alike, tuple(islice(first, NAMED_AHEAD))
+
+
+def _waits(job: Job | None) -> bool:
+    return bool(job and (not job.run or job.run.replacement))
 
 
 def _ways_to_fit(state: State, job: Job, bucket: Bucket, why: NoRoom) -> list[str]:
@@ -143,17 +157,23 @@ def _by_stopping(state: State, job: Job, bucket: Bucket) -> Explanation | None:
     return Explanation(why, estimate=Estimate(due, state.now, due + tuning.START_SLACK))
 
 
-def preview(state: State, spec: JobSpec) -> Explanation:
+def trial_job(state: State, spec: JobSpec) -> Job | Reason:
     """This puts the job in the queue, so call it inside `what_if`."""
     verdict = validation.validate(state, spec)
     if isinstance(verdict, Reason):
-        return Explanation(verdict, rejected=True, advice=tuple(filter(None, [verdict.advice()])))
+        return verdict
     job = waiting.record(state, replace(spec, array="", array_limit=0), Past(), verdict)
     waiting.join(state, job)
+    return job
+
+
+def preview(state: State, spec: JobSpec, forecast: Forecast | None) -> Explanation:
+    if isinstance(job := trial_job(state, spec), Reason):
+        return Explanation(job, rejected=True, advice=tuple(filter(None, [job.advice()])))
     for bucket in job.buckets:
         sort_key(state, bucket)
         if isinstance(why := obstacle(state, bucket), NextInLine):
             now, tips = state.now, tuple(state.hooks.advice(job))
             return Explanation(why, estimate=Estimate(now, now, now), advice=tips)
     stops = (_by_stopping(state, job, bucket) for bucket in job.buckets)
-    return next(filter(None, stops), None) or explain(state, job)
+    return next(filter(None, stops), None) or explain(state, job, forecast)

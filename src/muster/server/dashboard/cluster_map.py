@@ -1,17 +1,15 @@
 """Every node with the team and tier of each job on it, encoded once for all who watch."""
 
-import msgspec
-
 from muster.server.dashboard.timeline import maintenance
+from muster.server.reading import answers
 from muster.server.scheduling.engine import Engine
 
 
-def encode_map(engine: Engine) -> bytes:
+async def encode_map(engine: Engine) -> bytearray:
     engine.decide()
-    scheduler, views = engine.scheduler, engine.scheduler.nodes()
-    jobs = {name: scheduler.job(name) for name in {name for view in views for name in view.jobs}}
+    scheduler = engine.scheduler
     drains: dict[str, dict[str, object]] = {}
-    for window in maintenance(engine):
+    for window in await maintenance(engine):
         for name in window.pop("nodes"):
             drains.setdefault(name, window)
     booked: dict[str, list[object]] = {}
@@ -19,7 +17,7 @@ def encode_map(engine: Engine) -> bytes:
         for name in each.nodes:
             booking = each.booking
             booked.setdefault(name, []).append((booking.team, booking.start, booking.end))
-    nodes = [
+    nodes = (
         {
             "name": view.spec.name,
             "path": view.spec.path,
@@ -36,10 +34,10 @@ def encode_map(engine: Engine) -> bytes:
             "jobs": [
                 (name, job.spec.team, job.tier, gpus)
                 for name, gpus in view.jobs.items()
-                if gpus and (job := jobs[name])
+                if gpus and (job := scheduler.job(name))
             ],
         }
-        for view in views
+        for view in scheduler.each_node()
         if view.spec.gpus
-    ]
-    return msgspec.json.encode({"topology": engine.policy.topology, "nodes": nodes})
+    )
+    return await answers.listing(engine.slices, "nodes", nodes, topology=engine.policy.topology)

@@ -13,12 +13,13 @@ def reservations(engine: Engine) -> list[dict[str, Any]]:
     return [msgspec.structs.asdict(view) for view in engine.scheduler.reservations()]
 
 
-def maintenance(engine: Engine) -> list[dict[str, Any]]:
+async def maintenance(engine: Engine) -> list[dict[str, Any]]:
     """The present or next occurrence of each drain and window, by start."""
     now, policy, found = engine.now(), engine.policy, []
     windows = engine.drains() + policy.site.maintenance.windows
-    specs = [view.spec for view in engine.scheduler.nodes()] if windows else []
-    for window in sorted(windows, key=lambda window: window.occurrence(now)):
+    views = engine.scheduler.each_node() if windows else ()
+    specs = [view.spec async for view in engine.slices.each(views)]
+    async for window in engine.slices.each(sorted(windows, key=lambda w: w.occurrence(now))):
         start, end = window.occurrence(now)
         nodes = [spec.name for spec in specs if window.matches(spec, policy.topology)]
         if nodes and end > now:

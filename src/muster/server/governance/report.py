@@ -109,7 +109,7 @@ def _mean(values: list[float]) -> float | None:
 
 @dataclass
 class Survey:
-    """One report. `read` runs on a thread of the database's."""
+    """One report. It is read in a worker process."""
 
     policy: Policy
     now: float
@@ -117,12 +117,15 @@ class Survey:
     until: float
     by: tuple[str, ...] = ()
     team: str = ""  # With those under it.
-    sees_labels_of: Callable[[str], bool] = lambda team: False
+    sees_labels_of: Callable[[str], bool] | None = None
     month: str = ""
+
+    def total(self, connection: sa.Connection) -> Figures:
+        return self.read(connection)[1]
 
     def read(
         self, connection: sa.Connection
-    ) -> tuple[list[tuple[tuple[str, ...], Figures]], Figures]:
+    ) -> tuple[Iterator[tuple[tuple[str, ...], Figures]], Figures]:
         """Return the figures of each group, and of all together."""
         self._tallies: dict[tuple[str, ...], _Tally] = defaultdict(_Tally)
         for part in self._months(connection) if MONTH in self.by else [self]:
@@ -134,7 +137,7 @@ class Survey:
         total = _Tally()
         for tally in self._tallies.values():
             total.add(tally)
-        groups = [(key, self._tallies[key].figures()) for key in sorted(self._tallies)]
+        groups = ((key, self._tallies.pop(key).figures()) for key in sorted(self._tallies))
         return groups, total.figures()
 
     def _months(self, connection: sa.Connection) -> Iterator["Survey"]:
@@ -184,7 +187,7 @@ class Survey:
             return str(self._reader.spec(job.spec).priority)
         if name in OF_JOB:
             return str(getattr(job, "id" if name == "job" else name))
-        if not self.sees_labels_of(team):
+        if not (self.sees_labels_of and self.sees_labels_of(team)):
             return HIDDEN
         return self._reader.spec(job.spec).labels.get(name.removeprefix(LABEL), "")
 

@@ -71,9 +71,8 @@ def of_namespaces(policy: Policy, namespaces: dict[str, int]) -> Iterator[Findin
             yield Finding(kind="no-namespace", team=name, owner=team.owner, text=text)
 
 
-def of_capacity(policy: Policy, nodes: list[NodeSpec]) -> Iterator[Finding]:
-    for warning in check(policy, nodes).warnings:
-        yield Finding(kind="capacity", text=warning)
+def of_capacity(policy: Policy, nodes: list[NodeSpec]) -> list[Finding]:
+    return [Finding(kind="capacity", text=warning) for warning in check(policy, nodes).warnings]
 
 
 def of_telemetry(policy: Policy, error: str | None, unmeasured: int) -> Iterator[Finding]:

@@ -1,8 +1,6 @@
 """Turns events and instructions into history: each job's record, its runs and its story."""
 
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
@@ -41,7 +39,7 @@ class Recorder:
     def __init__(self, scheduler: Scheduler, journal: Journal) -> None:
         self.tickets = Tickets()
         self.backlog = Backlog()
-        self.live: dict[str, JobRecord] = {}  # Unended jobs.
+        self.live: dict[str, JobRecord] = {}  # Unended jobs, in order of number.
         self.arrays: dict[str, dict[str, JobRecord]] = {}  # The same, by array.
         self.unclaimed: set[str] = set()  # Loaded, and not yet heard of again.
         self.editors: dict[str, str] = {}  # Who is having a driver edit each job just now.
@@ -50,7 +48,6 @@ class Recorder:
         self._last_number = 0
         self._runs: dict[int, Row] = {}
         self._nodes = NodeHistory(journal)
-        self._ends_noted: dict[int, dict[int, JobRecord]] = {}
         self._waits_told: dict[int, int] = {}
         self._requeued: list[JobRecord] = []
         self._newly_waiting: dict[int, JobRecord] = {}
@@ -95,16 +92,6 @@ class Recorder:
     def annotate(self, record: JobRecord, **facts: Any) -> None:
         record.facts = {**record.facts, **facts}
         self.save(record)
-
-    @contextmanager
-    def noting_ends(self) -> Iterator[dict[int, JobRecord]]:
-        """Collect the jobs that end during a query, which may still read them as unended."""
-        ended: dict[int, JobRecord] = {}
-        self._ends_noted[id(ended)] = ended
-        try:
-            yield ended
-        finally:
-            del self._ends_noted[id(ended)]
 
     def note_event(self, event: events.Event, now: Seconds) -> None:
         """Call this once the core has handled the event."""
@@ -314,8 +301,6 @@ class Recorder:
         self.unclaimed.discard(record.id)
         self.backlog.remove(record)
         del self.live[record.id]
-        for ended in self._ends_noted.values():
-            ended[record.number] = record
 
     def _stop_waiting(self, record: JobRecord) -> None:
         self._newly_waiting.pop(record.number, None)

@@ -1,6 +1,7 @@
 """Shows jobs to a caller, leaving out what only their own team may see."""
 
 from collections import Counter
+from collections.abc import AsyncIterator
 from typing import Any
 
 from muster.core.api import views
@@ -9,47 +10,45 @@ from muster.core.api.reasons import Reason
 from muster.server import shapes
 from muster.server.callers import Caller
 from muster.server.history.record import JobRecord
-from muster.server.jobs.search import array_counts, commands_of
+from muster.server.jobs.search import ARRAY_STATES, Found, array_counts, commands_of, records_of
 from muster.server.scheduling.engine import Engine
 from muster.server.store.columns import storable
 
-# An array is in the first of these states that any of its jobs is in.
-_ARRAY_STATES = tuple(
-    map(JobState, "running starting stopping queued failed cancelled rejected succeeded".split())  # noqa: SIM905
-)
-
 
 async def show_jobs(
-    engine: Engine, records: list[JobRecord], caller: Caller, collapse: bool, estimates: bool
-) -> list[shapes.Job]:
+    engine: Engine, found: Found, caller: Caller, collapse: bool, estimates: bool
+) -> AsyncIterator[tuple[JobRecord, shapes.Job]]:
     """With `collapse`, a job of an array stands for the whole array."""
-    own = [record for record in records if caller.belongs_to(record.spec.team)]
-    commands = await commands_of(engine, own)
-    counts = await array_counts(engine, {r.spec.array for r in records if collapse} - {""})
-    if len(records) > 1:
-        await engine.turnstile.enter("list")
-    engine.decide()
-    waiting = estimates and any(record.state is JobState.QUEUED for record in records)
-    expected = engine.estimates() if waiting else {}
-    shown = []
-    for record in records:
-        fields = _public_fields(engine, record)
-        if record.state is JobState.QUEUED:
-            fields["estimate"] = show_estimate(expected.get(record.id))
-        if caller.belongs_to(record.spec.team):
-            fields.update(labels=record.spec.labels, facts=record.facts)
-            if record.submission in commands:
-                command, directory = commands[record.submission]
+    forecast = None
+    async for records in records_of(found, engine.queries.fetch):
+        own = [record for record in records if caller.belongs_to(record.spec.team)]
+        commands = await commands_of(engine, own)
+        counts = await array_counts(engine, {r.spec.array for r in records if collapse} - {""})
+        engine.decide()
+        if estimates and not forecast and any(r.state is JobState.QUEUED for r in records):
+            forecast = await engine.forecasts.made_after()
+        async for record in engine.slices.each(records):
+            is_own, submission = caller.belongs_to(record.spec.team), record.submission
+            if is_own and submission is not None and submission not in commands:
+                commands |= await commands_of(engine, [record])
+            engine.decide()
+            fields = _public_fields(engine, record)
+            if is_own:
+                fields.update(labels=record.spec.labels, facts=record.facts)
+            if is_own and submission in commands:
+                command, directory = commands[submission]
                 fields.update(command=list(map(storable, command)), directory=storable(directory))
-        if states := counts.get(record.spec.array):
-            fields.update(_array_fields(record, states))
-        shown.append(shapes.Job(**fields))
-    return shown
+            if forecast and record.state is JobState.QUEUED and record.id in engine.scheduler:
+                estimate = engine.scheduler.estimate(record.id, engine.now(), forecast)
+                fields["estimate"] = show_estimate(estimate)
+            if states := counts.get(record.spec.array):
+                fields.update(_array_fields(record, states))
+            yield record, shapes.Job(**fields)
 
 
 def leading_job(records: list[JobRecord]) -> JobRecord:
     """Return the job that best stands for an array."""
-    return min(records, key=lambda record: _ARRAY_STATES.index(record.state))
+    return min(records, key=lambda record: ARRAY_STATES.index(record.state))
 
 
 def present_reason(record: JobRecord, view: views.JobView | None) -> shapes.Reason:
@@ -143,6 +142,6 @@ def _public_fields(engine: Engine, record: JobRecord) -> dict[str, Any]:
 
 
 def _array_fields(record: JobRecord, states: Counter[JobState]) -> dict[str, Any]:
-    state = next(state for state in _ARRAY_STATES if states[state])
+    state = next(state for state in ARRAY_STATES if states[state])
     fields = {"id": record.spec.array, "state": state, "counts": states, "array_index": None}
     return fields if state.ended else {**fields, "ended": None}

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+from functools import partial
 
 import sqlalchemy as sa
 from msgspec.structs import replace
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 from muster.core.api.lifecycle import JobState
 from muster.core.api.model import JobSpec
 from muster.errors import MusterError
+from muster.policy import Rightsizing
 from muster.server.history.record import JobRecord, RecordReader
 from muster.server.jobs.recommendations import MeasuredRun, Sizing, WorkKey, recommend, work_of
 from muster.server.scheduling.engine import Engine
@@ -26,23 +28,24 @@ RATE_WINDOW = 5
 
 async def recommendations(engine: Engine, teams: tuple[str, ...]) -> dict[WorkKey, Sizing]:
     """For these teams, or with none for all."""
-    jobs, rules = tables.jobs.c, engine.policy.rightsizing
+    return await engine.queries.survey(partial(_read, teams, engine.policy.rightsizing))
+
+
+def _read(
+    teams: tuple[str, ...], rules: Rightsizing, connection: sa.Connection
+) -> dict[WorkKey, Sizing]:
+    jobs = tables.jobs.c
     ended = sa.select(jobs.spec, jobs.facts, jobs.state).where(
         jobs.state.in_((JobState.SUCCEEDED, JobState.FAILED)),
         jobs.team.in_(teams) if teams else sa.true(),
     )
-
-    def read(connection: sa.Connection) -> dict[WorkKey, Sizing]:
-        rows = connection.execute(ended.order_by(jobs.ended.desc()).limit(HISTORY))
-        reader = RecordReader(connection)
-        runs = (
-            MeasuredRun(reader.spec(row.spec), row.facts, row.state == JobState.SUCCEEDED)
-            for row in rows
-        )
-        return recommend(runs, rules)
-
-    await engine.journal.committed()
-    return await engine.journal.database.read(read)
+    rows = connection.execute(ended.order_by(jobs.ended.desc()).limit(HISTORY))
+    reader = RecordReader(connection)
+    runs = (
+        MeasuredRun(reader.spec(row.spec), row.facts, row.state == JobState.SUCCEEDED)
+        for row in rows
+    )
+    return recommend(runs, rules)
 
 
 class Rightsizer:

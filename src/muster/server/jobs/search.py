@@ -1,13 +1,14 @@
 """Finds jobs: unended ones in memory, which works with the database away, and the rest in it."""
 
 import glob
-import heapq
 import re
+from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 from operator import attrgetter
 
 import sqlalchemy as sa
@@ -19,12 +20,25 @@ from muster.server.callers import Caller
 from muster.server.errors import NotFound
 from muster.server.history.record import JobRecord, RecordReader
 from muster.server.history.tickets import job_called
+from muster.server.reading.queries import batches
 from muster.server.scheduling.engine import Engine
 from muster.server.store import tables
 from muster.server.store.database import Row, StoreUnavailable, rows_of
 
 jobs = tables.jobs
-MOST_STARS = 3  # More could keep a regular expression busy for long.
+MOST_STARS = 3  # More could keep a search busy for long.
+SCANNED_AT_ONCE = 500
+SHORT_COMMAND = 10_000  # Characters. Longer ones are read one at a time.
+
+# An array is in the first of these states that any of its jobs is in.
+ARRAY_STATES = tuple(
+    map(JobState, "running starting stopping queued failed cancelled rejected succeeded".split())  # noqa: SIM905
+)
+
+Found = list[JobRecord | int]
+"""Unended jobs as their living records, which go on changing, and others by their numbers."""
+
+KEYS = sa.select(jobs.c.number, jobs.c.id, jobs.c.ended)
 
 
 @dataclass(frozen=True)
@@ -52,24 +66,42 @@ async def own_id(engine: Engine, name: str) -> str:
 
 async def members_of(engine: Engine, job: str) -> list[JobRecord]:
     """Return the latest job with this id, or else all jobs of the array with it."""
+    whole = KEYS.where(jobs.c.array == job, jobs.c.array != "").order_by(jobs.c.number)
+    return await _named(engine, job, whole)
+
+
+async def foremost(engine: Engine, job: str) -> list[JobRecord]:
+    """As `members_of`, but of an array only the unended jobs, or else one that stands for all."""
+    if job not in engine.recorder.live and (members := engine.recorder.arrays.get(job)):
+        return list(members.values())
+    rank = sa.case({state: n for n, state in enumerate(ARRAY_STATES)}, value=jobs.c.state)
+    first = KEYS.where(jobs.c.array == job, jobs.c.array != "").order_by(rank, jobs.c.number)
+    return await _named(engine, job, first.limit(1))
+
+
+async def _named(engine: Engine, job: str, of_array: sa.Executable) -> list[JobRecord]:
+    """A submission may wait for this, so it uses indexes alone and takes no turn at a thread."""
     if record := engine.recorder.live.get(job):
         return [record]
-    latest = jobs.select().where(jobs.c.id == job).order_by(jobs.c.number.desc()).limit(1)
-    whole = jobs.select().where(jobs.c.array == job, jobs.c.array != "").order_by(jobs.c.number)
+    database, records = engine.journal.database, []
+    latest = KEYS.where(jobs.c.id == job).order_by(jobs.c.number.desc()).limit(1)
     try:
-        found = await records_of(engine, latest, "job") or await records_of(engine, whole, "job")
+        await engine.journal.committed()
+        keys = await database.rows(latest) or await database.rows(of_array)
+        async for some in records_of(await _found(engine, keys), database.read):
+            records += some
     except StoreUnavailable:
-        if not (found := list(engine.recorder.arrays.get(job, {}).values())):
+        if not (records := list(engine.recorder.arrays.get(job, {}).values())):
             raise
-    if not found:
-        named = [record.id for record in engine.recorder.live.values() if record.spec.name == job]
+    if not records:
+        named = await unended(engine, lambda record: record.spec.name == job)
         fix = (
-            f"Give an id: job {named[-1]} has that name."
+            f"Give an id: job {named[-1].id} has that name."
             if named
             else "`muster queue --all` lists them."
         )
         raise NotFound(f"There is no job {quote(job)}. {fix}")
-    return found
+    return records
 
 
 async def controlled(engine: Engine, job: str, caller: Caller) -> list[JobRecord]:
@@ -80,68 +112,129 @@ async def controlled(engine: Engine, job: str, caller: Caller) -> list[JobRecord
     return members
 
 
-async def search(engine: Engine, wanted: Search) -> list[JobRecord]:
+async def search(engine: Engine, wanted: Search) -> Found:
     if wanted.ended_too or any(state.ended for state in wanted.states):
-        return await records_of(engine, _statement(wanted), "search")
-    await engine.turnstile.enter("search")
-    found: Iterable[JobRecord] = engine.recorder.live.values()
-    for field, value in wanted.equal.items():
-        found = [record for record in found if getattr(record.spec, field) == value]
-    if wanted.name:
-        pattern = "*".join(map(glob.escape, wanted.name.split("*")))
-        found = [record for record in found if fnmatchcase(record.spec.name, pattern)]
-    if wanted.since is not None:
-        found = [record for record in found if record.spec.submitted >= wanted.since]
-    if wanted.until is not None:
-        found = [record for record in found if record.spec.submitted < wanted.until]
-    if wanted.states:
-        found = [record for record in found if record.state in wanted.states]
-    if wanted.collapse:
-        found = {r.spec.array or r.number: r for r in reversed(list(found))}.values()
-    if (after := wanted.after) is not None:
-        found = (
-            r for r in found if (r.number < after if wanted.newest_first else r.number > after)
-        )
-    first = heapq.nlargest if wanted.newest_first else heapq.nsmallest
-    return first(wanted.limit, found, key=attrgetter("number"))
+        return await stored(engine, _statement(wanted, engine.journal.database.is_sqlite))
+    matches, after = _matcher(wanted), wanted.after
+    if not (wanted.newest_first or wanted.collapse):
+        return [*await unended(engine, matches, after or 0, wanted.limit)]
+    arrays: set[str] = set()
+
+    def is_listed(record: JobRecord) -> bool:
+        if record.spec.array in arrays or not matches(record):
+            return False
+        if wanted.collapse and record.spec.array:
+            arrays.add(record.spec.array)
+        if after is None:
+            return True
+        return record.number < after if wanted.newest_first else record.number > after
+
+    if wanted.newest_first:
+        return [*(await unended(engine, is_listed))[: -wanted.limit - 1 : -1]]
+    return [*await unended(engine, is_listed, limit=wanted.limit)]
+
+
+async def unended(
+    engine: Engine, matches: Callable[[JobRecord], object], after: int = 0, limit: int | None = None
+) -> list[JobRecord]:
+    """Return the first that match, of those whose numbers come `after`."""
+    live, found = list(engine.recorder.live.values()), list[JobRecord]()
+    del live[: bisect_right(live, after, key=attrgetter("number"))]
+    async for some in engine.slices.each(batches(live, SCANNED_AT_ONCE)):
+        found += (record for record in some if record.ended is None and matches(record))
+        if limit and len(found) >= limit:
+            break
+    return found[:limit]
+
+
+async def stored(engine: Engine, keys: sa.Executable) -> Found:
+    """Run a query of `KEYS`."""
+    return await _found(engine, await engine.queries.rows(keys))
+
+
+def cursor(found: Found, limit: int) -> int | None:
+    """Return the `after` of the next page, if there may be one."""
+    if len(found) < limit:
+        return None
+    return last if isinstance(last := found[-1], int) else last.number
+
+
+async def records_of(
+    found: Found, read: Callable[..., Awaitable[list[JobRecord]]]
+) -> AsyncIterator[list[JobRecord]]:
+    for some in batches(found):
+        live = [each for each in some if isinstance(each, JobRecord)]
+        yield live if live == some else await read(partial(_records, some))
+
+
+async def count_states(engine: Engine, records: Iterable[JobRecord]) -> Counter[JobState]:
+    states = Counter[JobState]()
+    async for some in engine.slices.each(batches(list(records), 4 * SCANNED_AT_ONCE)):
+        states.update(map(attrgetter("state"), some))
+    return states
 
 
 async def array_counts(engine: Engine, arrays: set[str]) -> dict[str, Counter[JobState]]:
-    ended: list[Row] = []
+    counts: dict[str, Counter[JobState]] = {array: Counter() for array in arrays}
     if arrays:
         query = sa.select(jobs.c.array, jobs.c.state, sa.func.count().label("jobs"))
         query = query.where(jobs.c.array.in_(arrays)).group_by(jobs.c.array, jobs.c.state)
         with suppress(StoreUnavailable):
-            ended = await _rows(engine, query)
-    counts: dict[str, Counter[JobState]] = {array: Counter() for array in arrays}
-    for row in ended:
-        counts[row["array"]][JobState(row["state"])] = row["jobs"]
+            for row in await engine.queries.rows(query):
+                counts[row["array"]][JobState(row["state"])] = row["jobs"]
     for array, states in counts.items():
         if not states:
-            states.update(job.state for job in engine.recorder.arrays.get(array, {}).values())
+            states += await count_states(engine, engine.recorder.arrays.get(array, {}).values())
     return counts
 
 
-async def commands_of(engine: Engine, records: list[JobRecord]) -> dict[int, tuple[list[str], str]]:
-    """Return the command and directory of each one's submission."""
-    commands = {
-        record.submission: (list(launch.command), launch.directory)
+async def commands_of(
+    engine: Engine, records: list[JobRecord]
+) -> dict[int, tuple[Sequence[str], str]]:
+    """Return the command and directory of each one's submission. Of several, only the short."""
+    commands: dict[int, tuple[Sequence[str], str]] = {
+        record.submission: (launch.command, launch.directory)
         for record in records
         if record.submission is not None and (launch := engine.stored.launches.get(record.id))
     }
     if missing := {r.submission for r in records if r.submission is not None} - commands.keys():
-        table = tables.submissions
-        query = sa.select(table.c.id, table.c.command, table.c.directory)
-        for row in await engine.journal.database.rows(query.where(table.c.id.in_(missing))):
+        table = tables.submissions.c
+        query = sa.select(table.id, table.command, table.directory).where(table.id.in_(missing))
+        if len(missing) > 1:
+            size = sa.func.length(table.command) + sa.func.length(table.directory)
+            query = query.where(size < SHORT_COMMAND)
+        for row in await engine.queries.fetch(partial(rows_of, statement=query)):
             commands[row["id"]] = (row["command"], row["directory"])
     return commands
 
 
-def _statement(wanted: Search) -> sa.Executable:
+def _matcher(wanted: Search) -> Callable[[JobRecord], bool]:
+    name = _glob(wanted.name)
+
+    def matches(record: JobRecord) -> bool:
+        spec = record.spec
+        return (
+            (not wanted.states or record.state in wanted.states)
+            and all(getattr(spec, field) == value for field, value in wanted.equal.items())
+            and (not name or fnmatchcase(spec.name, name))
+            and (wanted.since is None or spec.submitted >= wanted.since)
+            and (wanted.until is None or spec.submitted < wanted.until)
+        )
+
+    return matches
+
+
+def _glob(name: str) -> str:
+    return "*".join(map(glob.escape, name.split("*")))
+
+
+def _statement(wanted: Search, is_sqlite: bool) -> sa.Executable:
     conditions = [jobs.c[field] == value for field, value in wanted.equal.items()]
-    if "*" in wanted.name:  # Not LIKE, which ignores the case of letters in SQLite alone.
-        parts = (re.sub(r"([^\w\s])", r"\\\1", part) for part in wanted.name.split("*"))
-        conditions.append(jobs.c.name.regexp_match(f"^{'.*'.join(parts)}$"))
+    if "*" in wanted.name and is_sqlite:  # Whose LIKE ignores the case of letters.
+        conditions.append(jobs.c.name.op("GLOB", is_comparison=True)(_glob(wanted.name)))
+    elif "*" in wanted.name:
+        like = re.sub("([/%_])", r"/\1", wanted.name).replace("*", "%")
+        conditions.append(jobs.c.name.like(like, escape="/"))
     elif wanted.name:
         conditions.append(jobs.c.name == wanted.name)
     if wanted.since is not None:
@@ -157,32 +250,27 @@ def _statement(wanted: Search) -> sa.Executable:
     if (after := wanted.after) is not None:
         conditions.append(jobs.c.number < after if wanted.newest_first else jobs.c.number > after)
     order = jobs.c.number.desc() if wanted.newest_first else jobs.c.number.asc()
-    return jobs.select().where(*conditions).order_by(order).limit(wanted.limit)
+    return KEYS.where(*conditions).order_by(order).limit(wanted.limit)
 
 
-async def _rows(engine: Engine, statement: sa.Executable) -> list[Row]:
-    await engine.journal.committed()
-    return await engine.journal.database.rows(statement)
-
-
-async def records_of(engine: Engine, statement: sa.Executable, lane: str) -> list[JobRecord]:
-    """Unended jobs come as their living records, which go on changing."""
-
-    def read(connection: sa.Connection) -> tuple[list[Row], dict[int, JobRecord]]:
-        rows, reader = rows_of(connection, statement), RecordReader(connection)
-        return rows, {row["number"]: reader.record(row) for row in rows if row["ended"] is not None}
-
-    with engine.recorder.noting_ends() as just_ended:
+async def _found(engine: Engine, keys: list[Row]) -> Found:
+    found, just_ended = Found(), False
+    async for key in engine.slices.each(keys):
+        record = engine.recorder.live.get(key["id"])
+        if record and record.number == key["number"]:
+            found.append(record)
+        else:
+            found.append(key["number"])
+            just_ended |= key["ended"] is None
+    if just_ended:
         await engine.journal.committed()
-        rows, ended = await engine.journal.database.read(read)
-        if len(rows) > 1:
-            await engine.turnstile.enter(lane)
-    found = []
-    for row in rows:
-        record = just_ended.get(row["number"]) or engine.recorder.live.get(row["id"])
-        if record is None or record.number != row["number"]:
-            if row["ended"] is None:
-                continue  # It is being submitted at this moment.
-            record = ended[row["number"]]
-        found.append(record)
     return found
+
+
+def _records(found: Found, connection: sa.Connection) -> list[JobRecord]:
+    """A job that is neither live nor ended is being submitted at this moment, and is left out."""
+    numbers, reader = [each for each in found if isinstance(each, int)], RecordReader(connection)
+    ended = jobs.select().where(jobs.c.number.in_(numbers), jobs.c.ended.is_not(None))
+    read = {row["number"]: reader.record(row) for row in rows_of(connection, ended)}
+    records = (read.get(each) if isinstance(each, int) else each for each in found)
+    return [record for record in records if record]

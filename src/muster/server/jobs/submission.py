@@ -56,8 +56,7 @@ class Submitter:
         if request.array:
             parse_array(request.array)
         after_ok, after_any = await self.dependencies(spec)
-        await self._engine.turnstile.enter("preview")
-        alone = self._engine.scheduler.preview(spec, self._engine.now())
+        alone = await self._engine.forecasts.preview(spec)
         if alone.rejected:
             return alone
         for job in after_ok:

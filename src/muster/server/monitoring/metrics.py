@@ -1,7 +1,7 @@
 """What `/metrics` shows. Labels name teams, classes and kinds of thing, and never a job."""
 
 from collections import Counter as Tally
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from typing import Any
 
 from prometheus_client import (
@@ -22,8 +22,8 @@ from muster.core.api.model import JobSpec, Tier
 from muster.core.api.rentals import Spending
 from muster.core.api.views import ClassView, ResourceView, TeamView
 from muster.policy import Policy
-from muster.server.cached import Cached
 from muster.server.history.record import JobRecord
+from muster.server.reading.reused import Reused
 from muster.server.scheduling.engine import Engine
 from muster.server.scheduling.policy_source import PolicySource
 
@@ -82,17 +82,22 @@ class Metrics(Collector):
         engine.observers.append(self._count)
         ProcessCollector(registry=registry)
         registry.register(self)
-        self.text = Cached(self._text)
+        self.text = Reused(engine.slices, self._text)
 
-    def _text(self) -> bytes:
+    async def _text(self) -> bytes:
         """Counts are shown from 0, since Prometheus sees no increase in a series' first value."""
+        slices = self._engine.slices
+        await slices.turn()
         for team in self._engine.policy.teams:
             self._lost.labels(team)
             for state in (state for state in JobState if state.ended):
                 self._ended.labels(team, state)
             for reason in _USUAL_STOPS:
                 self._stops.labels(team, reason)
-        return generate_latest(self.registry)
+        families = [family async for family in slices.each(self.registry.collect())]
+        if self._engine.running:
+            families += await self._cluster()
+        return b"".join([generate_latest(_Only(each)) async for each in slices.each(families)])
 
     def collect(self) -> Iterator[Metric]:
         engine = self._engine
@@ -108,15 +113,19 @@ class Metrics(Collector):
             yield GaugeMetricFamily(f"muster_{name}", meaning, value)
         dropped = engine.journal.dropped_rows
         yield CounterMetricFamily("muster_store_dropped_rows", "History that was lost.", dropped)
-        if engine.running:
-            yield from _spend(engine.scheduler.spending(engine.now()))
-            overview = engine.scheduler.overview(engine.now())
-            yield from _view_gauges(_CLASS_GAUGES, overview.classes, "gpu_class")
-            yield from _view_gauges(_TEAM_GAUGES, overview.teams, "team", "gpu_class")
-            yield from _view_gauges(_RESOURCE_GAUGES, overview.resources, "team", "resource")
-            yield from self._use(overview.teams)
-            yield from _bookings(engine.scheduler.bookings(engine.now()))
-            yield from self._queue(overview.teams)
+
+    async def _cluster(self) -> list[Metric]:
+        scheduler, now = self._engine.scheduler, self._engine.now()
+        overview = scheduler.overview(now)
+        return [
+            *_spend(scheduler.spending(now)),
+            *_view_gauges(_CLASS_GAUGES, overview.classes, "gpu_class"),
+            *_view_gauges(_TEAM_GAUGES, overview.teams, "team", "gpu_class"),
+            *_view_gauges(_RESOURCE_GAUGES, overview.resources, "team", "resource"),
+            *self._use(overview.teams),
+            *_bookings(scheduler.bookings(now)),
+            *[family async for family in self._queue(overview.teams)],
+        ]
 
     def _use(self, teams: list[TeamView]) -> Iterator[Metric]:
         used = {(t.team, t.gpu_class, tier): t.by_tier.get(tier, 0) for t in teams for tier in Tier}
@@ -129,9 +138,9 @@ class Metrics(Collector):
         }
         yield gauge_of("paused", "1 for each pause; no team means all.", paused, "team", "kind")
 
-    def _queue(self, teams: list[TeamView]) -> Iterator[Metric]:
-        engine, now = self._engine, self._engine.now()
-        zeros = {(team,): 0 for team in engine.policy.teams}
+    async def _queue(self, teams: list[TeamView]) -> AsyncIterator[Metric]:
+        engine, policy, now = self._engine, self._engine.policy, self._engine.now()
+        zeros = {(team,): 0 for team in policy.teams}
         pending, running = Tally(zeros), Tally(zeros)
         oldest: dict[tuple[str, ...], float] = dict(zeros.items())
         unclaimed: dict[str, dict[str, float]] = {}
@@ -139,10 +148,10 @@ class Metrics(Collector):
             if view.guarantee:
                 unclaimed.setdefault(view.team, {})[view.gpu_class] = view.guarantee - view.used
         owed = {(team, gpu_class): 0.0 for team in unclaimed for gpu_class in unclaimed[team]}
-        for record in engine.recorder.live.values():
+        async for record in engine.slices.each(list(engine.recorder.live.values())):
             spec = record.spec
             if record.state is not JobState.QUEUED:
-                running[spec.team,] += 1
+                running[spec.team,] += not record.state.ended
                 continue
             pending[spec.team,] += 1
             if spec.array_limit or any(
@@ -153,7 +162,7 @@ class Metrics(Collector):
             if now - record.waiting_since > longest and (job := engine.scheduler.job(spec.id)):
                 oldest[spec.team,] = max(longest, record.present_wait(now, now - job.since))
             for gpu_class, room in unclaimed.get(spec.team, {}).items():
-                if 0 < record.gpus <= room and _may_claim(engine.policy, spec, gpu_class):
+                if 0 < record.gpus <= room and _may_claim(policy, spec, gpu_class):
                     unclaimed[spec.team][gpu_class] -= record.gpus
                     owed[spec.team, gpu_class] += record.gpus
                     break
@@ -181,6 +190,14 @@ class Metrics(Collector):
                 self._lost.labels(team).inc(max(instruction.lost_gpu_seconds, 0))
             case End():
                 self._ended.labels(team, instruction.state).inc()
+
+
+class _Only(Collector):
+    def __init__(self, family: Metric) -> None:
+        self._family = family
+
+    def collect(self) -> list[Metric]:
+        return [self._family]
 
 
 def _spend(view: Spending) -> Iterator[Metric]:

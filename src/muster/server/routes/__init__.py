@@ -4,6 +4,7 @@
 - `public`: a router at the root whose GET routes need no identity, and so must show no data.
 """
 
+from collections.abc import AsyncIterator
 from typing import Annotated, Any
 from urllib.parse import unquote
 
@@ -12,6 +13,7 @@ from fastapi import Depends, Path, Request
 from muster.server.callers import Caller, Role
 from muster.server.errors import Forbidden
 from muster.server.jobs.search import own_id
+from muster.server.reading.turns import reader
 from muster.server.service import Service
 
 
@@ -25,11 +27,20 @@ class AtLeast:
             raise Forbidden(
                 f"That takes the role {self.role}, and {caller.user} has the role {caller.role}."
             )
+        reader.set(caller.user)
+        if request.method == "GET":
+            await request.app.state.service.engine.slices.turn()
         return caller
 
 
 async def _service(request: Request) -> Any:
     return request.app.state.service
+
+
+async def _long_answer(request: Request) -> AsyncIterator[None]:
+    reader.set(request.state.caller.user)
+    async with request.app.state.service.long_answers.own():
+        yield
 
 
 async def _job_id(
@@ -40,6 +51,8 @@ async def _job_id(
     return await own_id(service.engine, job)
 
 
+LONG = [Depends(_long_answer)]
+"""The `dependencies` of a route whose answer may be long. They last until it has been sent."""
 Server = Annotated[Service, Depends(_service)]
 JobId = Annotated[str, Depends(_job_id)]
 Viewer = Annotated[Caller, Depends(AtLeast(Role.VIEWER))]

@@ -1,14 +1,21 @@
 """The route that lists the audit trail."""
 
+from collections.abc import AsyncIterator
+from functools import partial
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Query
+import sqlalchemy as sa
+from fastapi import APIRouter, Query, Response
 from pydantic import BaseModel
 
 from muster.server import shapes
-from muster.server.routes import Member, Server
+from muster.server.reading import answers
+from muster.server.reading.queries import batches
+from muster.server.routes import LONG, Member, Server
+from muster.server.scheduling.engine import Engine
 from muster.server.shapes import about
 from muster.server.store import tables
+from muster.server.store.database import rows_of
 
 router = APIRouter()
 
@@ -39,8 +46,8 @@ class AuditPage(BaseModel):
     next: int | None = about("Pass it as `after` for the next page.")
 
 
-@router.get("/audit")
-async def audit(server: Server, caller: Member, query: Annotated[AuditQuery, Query()]) -> AuditPage:
+@router.get("/audit", response_model=AuditPage, dependencies=LONG)
+async def audit(server: Server, caller: Member, query: Annotated[AuditQuery, Query()]) -> Response:
     """List policy changes and interventions, oldest first. Members see their own teams'."""
     entries = tables.audit.c
     wanted = [entries.time >= query.since, entries.time < query.until, entries.id > query.after]
@@ -48,7 +55,16 @@ async def audit(server: Server, caller: Member, query: Annotated[AuditQuery, Que
     wanted.append(entries.action.startswith(query.action, autoescape=True))
     if not caller.administrator:
         wanted.append(entries.team.in_(caller.teams))
-    await server.engine.journal.committed()
-    page = tables.audit.select().where(*wanted).order_by(entries.id).limit(query.limit)
-    found = [AuditEntry(**row) for row in await server.database.rows(page)]
-    return AuditPage(entries=found, next=found[-1].id if len(found) == query.limit else None)
+    page = sa.select(entries.id).where(*wanted).order_by(entries.id).limit(query.limit)
+    ids = [row["id"] for row in await server.engine.queries.rows(page)]
+    last = ids[-1] if len(ids) == query.limit else None
+    return await answers.page("entries", _entries(server.engine, ids), last)
+
+
+async def _entries(engine: Engine, ids: list[int]) -> AsyncIterator[tuple[int, AuditEntry]]:
+    audit = tables.audit
+    for some in batches(ids):
+        these = audit.select().where(audit.c.id.in_(some)).order_by(audit.c.id)
+        rows = await engine.queries.fetch(partial(rows_of, statement=these))
+        async for row in engine.slices.each(rows):
+            yield row["id"], AuditEntry(**row)

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Query, Response
 from pydantic import BaseModel
 
 from muster.errors import InvalidInput, MusterError
@@ -13,7 +13,8 @@ from muster.server.errors import NotFound
 from muster.server.governance import bookings
 from muster.server.governance.authority import may, require
 from muster.server.governance.changes import GRANTED, OPEN, Booked, Change
-from muster.server.routes import Server, Viewer
+from muster.server.reading import answers
+from muster.server.routes import LONG, Server, Viewer
 from muster.server.routes.quota import (
     Grounds,
     Number,
@@ -75,20 +76,21 @@ class BookingStatus(BaseModel):
     short: int = about("How many of its GPUs could not be had as things stand.", default=0)
 
 
-@router.get("")
+@router.get("", response_model=list[BookingStatus], dependencies=LONG)
 async def list_bookings(
     server: Server, caller: Viewer, query: Annotated[QuotaFilter, Query()]
-) -> list[BookingStatus]:
+) -> Response:
     """List the bookings that are asked for, to come or open, by start."""
     server.engine.decide()
-    return [each for each in listing(server, query.all) if query.team in ("", each.team)]
+    found = [each for each in listing(server, query.all) if query.team in ("", each.team)]
+    return await answers.latest(server.engine.slices, found)
 
 
 @router.post("/offer")
 async def offer(server: Server, caller: Viewer, request: BookingRequest) -> Offer:
     """Say whether a booking could be kept, and if not what could. Nothing is booked."""
     change, engine = _change(server, caller, request), server.engine
-    await engine.turnstile.enter("offer")
+    await engine.slices.turn()
     approval = server.quota_requests.needs_approval(change)
     if not (found := bookings.refusal(engine, change)):
         return Offer(keepable=True, approval=approval, most=request.gpus)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 
 from fastapi import APIRouter
 from pydantic import BaseModel
@@ -42,9 +43,11 @@ class GpuClass(BaseModel):
 async def classes(server: Server, caller: Viewer) -> list[GpuClass]:
     """Show each unit of quota: its nodes, and the quota that is written in it."""
     engine = server.engine
-    await engine.turnstile.enter("classes")
-    nodes = [view.spec for view in engine.scheduler.nodes() if not view.spec.rental]
-    survives = {found.gpu_class: found.survives for found in check(engine.policy, nodes).classes}
+    views = engine.slices.each(engine.scheduler.each_node())
+    nodes = [view.spec async for view in views if not view.spec.rental]
+    checked = await engine.queries.apart(partial(check, engine.policy, nodes))
+    survives = {found.gpu_class: found.survives for found in checked.classes}
+    await engine.slices.turn()
     listed = []
     for view in engine.scheduler.overview(engine.now()).classes:
         own = [node for node in nodes if node.gpu_class == view.gpu_class and node.gpus]

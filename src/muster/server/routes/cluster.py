@@ -5,14 +5,16 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import Any, Literal
 
 import msgspec
-from fastapi import APIRouter
+from fastapi import APIRouter, Response
 from pydantic import BaseModel
 
 from muster.core.api.lifecycle import JobState
 from muster.core.api.policy.teams import lineage
 from muster.policy import Policy
 from muster.server import shapes
-from muster.server.routes import Server, Viewer
+from muster.server.jobs.search import count_states
+from muster.server.reading import answers
+from muster.server.routes import LONG, Server, Viewer
 from muster.server.routes.bookings import BookingStatus, listing
 from muster.server.shapes import about
 
@@ -109,17 +111,17 @@ class Nodes(BaseModel):
 async def status(server: Server, caller: Viewer) -> Status:
     """Show the cluster, and each team's use against its quota."""
     engine = server.engine
-    await engine.turnstile.enter("status")
     engine.decide()
+    states = await count_states(engine, engine.recorder.live.values())
     overview = msgspec.to_builtins(engine.scheduler.overview(engine.now()))
     return Status(
-        driver="kubernetes" if engine.driver.keeps_jobs else "local",
+        driver=server.driver_name,
         version=VERSION,
         now=engine.now(),
         classes=overview["classes"],
         teams=_with_families(engine.policy, overview["teams"]),
         resources=overview["resources"],
-        jobs=Counter(record.state for record in engine.recorder.live.values()),
+        jobs={state: jobs for state, jobs in states.items() if not state.ended},
         bookings=listing(server),
         paused=engine.kept.get("paused", []),
         notes=[
@@ -151,12 +153,13 @@ def _with_families(policy: Policy, rows: list[dict[str, Any]]) -> list[TeamStatu
     return [TeamStatus(**row) for row in rows]
 
 
-@router.get("/nodes")
-async def nodes(server: Server, caller: Viewer) -> Nodes:
+@router.get("/nodes", response_model=Nodes, dependencies=LONG)
+async def nodes(server: Server, caller: Viewer) -> Response:
     """Show every node and what it holds."""
-    await server.engine.turnstile.enter("nodes")
-    listed = [
+    engine = server.engine
+    listed = (
         Node(**msgspec.structs.asdict(view.spec), **msgspec.structs.asdict(view))
-        for view in server.engine.scheduler.nodes()
-    ]
-    return Nodes(topology=list(server.engine.policy.topology), nodes=listed)
+        for view in engine.scheduler.each_node()
+    )
+    topology = engine.policy.topology
+    return answers.send(await answers.listing(engine.slices, "nodes", listed, topology=topology))

@@ -11,6 +11,7 @@ from muster.server.dashboard.timeline import maintenance, reservations
 from muster.server.dashboard.usage import read_usage
 from muster.server.governance.authority import interest, may
 from muster.server.governance.changes import OPEN
+from muster.server.reading import answers
 from muster.server.routes import Server, Viewer
 
 router = APIRouter(prefix="/dashboard", include_in_schema=False)
@@ -34,7 +35,7 @@ async def file(name: str, request: Request) -> Response:
 @router.get("/map")
 async def cluster_map(server: Server, caller: Viewer) -> Response:
     """Show every node that has GPUs, with whose work is on it."""
-    return Response(server.cluster_map(), media_type="application/json")
+    return answers.send(await server.cluster_map.get())
 
 
 @router.get("/usage")
@@ -46,13 +47,14 @@ async def usage(
 ) -> dict[str, Any]:
     """Show each team's use of a class over the last `seconds`."""
     now = server.engine.now()
-    return await server.database.read(partial(read_usage, gpu_class, now - seconds, now))
+    return await server.engine.queries.read(partial(read_usage, gpu_class, now - seconds, now))
 
 
 @router.get("/timeline")
 async def timeline(server: Server, caller: Viewer) -> dict[str, Any]:
     """Show the reservations and the maintenance. Bookings come with the status."""
-    return {"reservations": reservations(server.engine), "maintenance": maintenance(server.engine)}
+    windows = await maintenance(server.engine)
+    return {"reservations": reservations(server.engine), "maintenance": windows}
 
 
 @router.get("/requests")

@@ -1,19 +1,21 @@
 """The route that reads the past, for replaying it."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from functools import partial
 from typing import Annotated, Any
 
 import msgspec
 import sqlalchemy as sa
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Query, Response
 from pydantic import BaseModel
 
 from muster.core.api.model import Health
 from muster.errors import InvalidInput
 from muster.server import shapes
 from muster.server.history.record import UNREADABLE, RecordReader, spec_to_json
-from muster.server.routes import Administrator, Server
+from muster.server.reading import answers
+from muster.server.routes import LONG, Administrator, Server
 from muster.server.scheduling.policy_source import without_secrets
 from muster.server.shapes import about
 from muster.server.store import tables
@@ -50,43 +52,47 @@ class Export(BaseModel):
     )
 
 
-@router.get("/export")
+@router.get("/export", response_model=Export, dependencies=LONG)
 async def export(
     server: Server, caller: Administrator, period: Annotated[Period, Query()]
-) -> Export:
+) -> Response:
     """Give all that is needed to replay a period. It holds no command or environment."""
-    engine = server.engine
-    await engine.journal.committed()
-    in_force = without_secrets(engine.policy)
-    answer = await server.database.read(partial(_export, period, in_force, engine.now()))
+    engine, bookings = server.engine, []
     for change in server.quota_requests.changes.values():
         if change.booking and (granted := change.steps("approve", "book")):
             booking, accepted = msgspec.structs.asdict(change.as_booking()), granted[0].time
             cancelled = next((step.time for step in change.steps("revoke", "supersede")), None)
             if accepted <= period.until and (cancelled or booking["end"]) >= period.since:
-                answer.bookings.append(booking | {"accepted": accepted, "cancelled": cancelled})
-    return answer
+                bookings.append(booking | {"accepted": accepted, "cancelled": cancelled})
+    read = partial(_export, period, without_secrets(engine.policy), bookings, engine.now())
+    return answers.send(await engine.queries.survey(read))
 
 
 def _export(
-    period: Period, in_force: dict[str, Any], now: float, connection: sa.Connection
-) -> Export:
+    period: Period,
+    in_force: dict[str, Any],
+    bookings: list[dict[str, Any]],
+    now: float,
+    connection: sa.Connection,
+) -> bytearray:
     policies = tables.policies
     then = sa.select(policies.c.policy).where(policies.c.time <= period.until)
     policy = connection.scalar(then.order_by(policies.c.id.desc()).limit(1)) or in_force
     began = connection.scalar(sa.select(sa.func.min(policies.c.time))) or now
     nodes, outages = _nodes(period, connection)
-    return Export(
+    return answers.whole(
+        "jobs",
+        _jobs(period, connection),
         now=now,
         began=began,
         policy=policy,
         nodes=nodes,
         outages=outages,
-        jobs=_jobs(period, connection),
+        bookings=bookings,
     )
 
 
-def _jobs(period: Period, connection: sa.Connection) -> list[ExportedJob]:
+def _jobs(period: Period, connection: sa.Connection) -> Iterator[ExportedJob]:
     jobs, runs = tables.jobs, tables.runs
     present = (jobs.c.submitted <= period.until) & (
         jobs.c.ended.is_(None) | (jobs.c.ended >= period.since)
@@ -103,11 +109,11 @@ def _jobs(period: Period, connection: sa.Connection) -> list[ExportedJob]:
         ran[job].append((started, ended))
     listed = sa.select(jobs.c.number, jobs.c.spec, jobs.c.state, jobs.c.ended).where(present)
     whole = RecordReader(connection).spec
-    return [
+    return (
         ExportedJob(spec=spec_to_json(spec), state=state, runs=ran[number], ended=ended)
         for number, cell, state, ended in connection.execute(listed.order_by(jobs.c.number))
         if (spec := whole(cell)) is not UNREADABLE
-    ]
+    )
 
 
 def _nodes(

@@ -31,4 +31,4 @@ async def readyz(server: Server) -> Response:
 @public.get("/metrics")
 async def metrics(server: Server) -> Response:
     """Give the metrics, in Prometheus's text format."""
-    return Response(server.metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    return Response(await server.metrics.text.get(), media_type=CONTENT_TYPE_PLAIN_0_0_4)

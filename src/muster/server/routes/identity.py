@@ -1,8 +1,9 @@
 """Routes for knowing oneself, and for tokens."""
 
 import os
+from typing import Literal, cast
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Response
 from pydantic import BaseModel
 
 from muster.errors import InvalidInput
@@ -10,7 +11,8 @@ from muster.formats.values import unknown
 from muster.server import shapes
 from muster.server.callers import Caller, Role, account_uid
 from muster.server.errors import Forbidden
-from muster.server.routes import Server, Viewer
+from muster.server.reading import answers
+from muster.server.routes import LONG, Server, Viewer
 from muster.server.shapes import RoleName, about
 from muster.server.tokens import DAY
 
@@ -22,6 +24,7 @@ class Self(BaseModel):
     role: RoleName
     teams: list[str] = about("Those that the caller may submit to.")
     owns: list[str]
+    driver: Literal["local", "kubernetes"] = about("What the server runs jobs on.")
 
 
 class TokenRequest(shapes.Request):
@@ -57,13 +60,16 @@ class NewToken(Token):
 async def whoami(server: Server, caller: Viewer) -> Self:
     """Say who the server takes the caller to be."""
     teams = [team for team in server.engine.policy.teams if caller.belongs_to(team)]
-    return Self(user=caller.user, role=str(caller.role), teams=teams, owns=sorted(caller.owns))  # type: ignore[arg-type]
+    role, owns = cast(RoleName, str(caller.role)), sorted(caller.owns)
+    return Self(user=caller.user, role=role, teams=teams, owns=owns, driver=server.driver_name)
 
 
-@router.get("/tokens")
-async def list_tokens(server: Server, caller: Viewer) -> list[Token]:
+@router.get("/tokens", response_model=list[Token], dependencies=LONG)
+async def list_tokens(server: Server, caller: Viewer) -> Response:
     """List the caller's tokens, or for an administrator everyone's."""
-    return [Token(**token) for token in server.tokens.visible_to(caller)]
+    slices = server.engine.slices
+    found = [Token(**token) async for token in slices.each(server.tokens.visible_to(caller))]
+    return await answers.latest(slices, found)
 
 
 @router.post("/tokens", status_code=201)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from fastapi import APIRouter, Path, Query
+from fastapi import APIRouter, Path, Query, Response
 from pydantic import Field
 
 from muster.errors import InvalidInput
@@ -13,7 +13,8 @@ from muster.server.callers import Caller
 from muster.server.governance.authority import require
 from muster.server.governance.changes import GRANTED, OPEN, Amount, Change, Step
 from muster.server.governance.report import Survey
-from muster.server.routes import Server, Viewer
+from muster.server.reading import answers
+from muster.server.routes import LONG, Server, Viewer
 from muster.server.service import Service
 from muster.server.shapes import about
 
@@ -56,14 +57,15 @@ class QuotaFilter(shapes.Request):
     all: bool = about("Include those that are no longer open or in force.", default=False)
 
 
-@router.get("")
+@router.get("", response_model=list[Change], dependencies=LONG)
 async def list_requests(
     server: Server, caller: Viewer, query: Annotated[QuotaFilter, Query()]
-) -> list[Change]:
+) -> Response:
     """List the requests that are open, scheduled or in force, oldest first."""
     requests = server.quota_requests
     changes = requests.changes.values() if query.all else requests.in_state(*OPEN, *GRANTED)
-    return [change for change in changes if query.team in ("", change.team)]
+    found = [change for change in changes if query.team in ("", change.team)]
+    return await answers.latest(server.engine.slices, found)
 
 
 @router.get("/{number}")
@@ -162,9 +164,8 @@ async def recent_use(server: Service, caller: Caller, team: str) -> dict[str, fl
     """The evidence that goes with a request. It is costly, so one past the limits gets none."""
     server.quota_requests.must_have_room(team, caller)
     engine, now = server.engine, server.engine.now()
-    await engine.journal.committed()
     survey = Survey(engine.policy, now, now - EVIDENCE_SECONDS, now, team=team)
-    _, use = await server.database.read(survey.read)
+    use = await engine.queries.survey(survey.total)
     return use.model_dump(exclude={"cost"})
 
 

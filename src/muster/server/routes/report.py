@@ -1,15 +1,19 @@
 """The route that sums up a period."""
 
+from collections.abc import Iterable
+from functools import partial
 from typing import Annotated
 
-from fastapi import APIRouter, Query
+import sqlalchemy as sa
+from fastapi import APIRouter, Query, Response
 from pydantic import BaseModel
 
 from muster.errors import InvalidInput
 from muster.formats.values import unknown
 from muster.server import shapes
 from muster.server.governance.report import LABEL, MONTH, OF_JOB, OF_TEAM, Figures, Survey
-from muster.server.routes import Server, Viewer
+from muster.server.reading import answers
+from muster.server.routes import LONG, Server, Viewer
 from muster.server.shapes import about
 
 router = APIRouter()
@@ -41,8 +45,10 @@ class Report(BaseModel):
     total: Figures
 
 
-@router.get("/report")
-async def report(server: Server, caller: Viewer, query: Annotated[ReportQuery, Query()]) -> Report:
+@router.get("/report", response_model=Report, dependencies=LONG)
+async def report(
+    server: Server, caller: Viewer, query: Annotated[ReportQuery, Query()]
+) -> Response:
     """Sum up a period. Labels show only for the caller's own teams."""
     engine, now = server.engine, server.engine.now()
     by = list(dict.fromkeys(n if n.startswith(LABEL) else n.replace("-", "_") for n in query.by))
@@ -57,10 +63,15 @@ async def report(server: Server, caller: Viewer, query: Annotated[ReportQuery, Q
     since = until - USUAL_PERIOD if query.since is None else query.since
     if since >= until:
         raise InvalidInput("The period must begin in the past, and before it ends.")
-    await engine.journal.committed()
     survey = Survey(engine.policy, now, since, until, tuple(by), query.team, caller.belongs_to)
-    groups, total = await server.database.read(survey.read)
-    if query.team not in ("", *engine.policy.teams) and not groups:
-        raise InvalidInput(unknown("team", query.team, engine.policy.teams))
-    rows = [Group(group=dict(zip(by, key, strict=True)), **dict(row)) for key, row in groups]
-    return Report(since=since, until=until, by=by, rows=rows, total=total)
+    return answers.send(await engine.queries.survey(partial(_report, survey)))
+
+
+def _report(survey: Survey, connection: sa.Connection) -> bytearray:
+    (groups, total), by, teams = survey.read(connection), survey.by, survey.policy.teams
+    rows: Iterable[Group] = (
+        Group(group=dict(zip(by, key, strict=True)), **dict(row)) for key, row in groups
+    )
+    if survey.team not in ("", *teams) and not (rows := list(rows)):
+        raise InvalidInput(unknown("team", survey.team, teams))
+    return answers.whole("rows", rows, since=survey.since, until=survey.until, by=by, total=total)

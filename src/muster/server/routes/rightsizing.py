@@ -2,14 +2,15 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Query, Response
 from pydantic import BaseModel
 
 from muster.errors import InvalidInput
 from muster.formats.values import unknown
 from muster.server import shapes
 from muster.server.jobs.rightsizer import recommendations
-from muster.server.routes import Server, Viewer
+from muster.server.reading import answers
+from muster.server.routes import LONG, Server, Viewer
 from muster.server.shapes import about
 
 router = APIRouter()
@@ -31,16 +32,16 @@ class RightsizingFilter(shapes.Request):
     team: shapes.Name = about("By default, all.", default="")
 
 
-@router.get("/rightsizing")
+@router.get("/rightsizing", response_model=list[Recommendation], dependencies=LONG)
 async def rightsizing(
     server: Server, caller: Viewer, query: Annotated[RightsizingFilter, Query()]
-) -> list[Recommendation]:
+) -> Response:
     """List work that has been asking for more than it uses."""
     policy, team = server.engine.policy, query.team
     if team and team not in policy.teams:
         raise InvalidInput(unknown("team", team, policy.teams))
     found = await recommendations(server.engine, (team,) if team else ())
-    return [
+    listed = [
         Recommendation(
             team=work.team,
             user=work.user,
@@ -52,5 +53,6 @@ async def rightsizing(
             recommended=advice.size._asdict(),
             applied=work.team in policy.rightsizing.apply,
         )
-        for work, advice in sorted(found.items())
+        async for work, advice in server.engine.slices.each(sorted(found.items()))
     ]
+    return await answers.latest(server.engine.slices, listed)

@@ -5,18 +5,21 @@ import re
 from typing import Annotated, Any
 
 import sqlalchemy as sa
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Query, Response
 from pydantic import BaseModel
 
 from muster.core.api.model import PodGroup
+from muster.core.api.views import NodeView
 from muster.formats.kubernetes.nodes import real_name
 from muster.local.slurm import CLUSTER, host_name
 from muster.policy.slurm import Meaning
 from muster.server import shapes
+from muster.server.callers import Caller
 from muster.server.history.record import ARRAY_NUMBERS, JobRecord
 from muster.server.jobs.presentation import show_jobs
-from muster.server.jobs.search import own_id, records_of
-from muster.server.routes import Server, Viewer
+from muster.server.jobs.search import KEYS, Found, cursor, own_id, stored, unended
+from muster.server.reading import answers
+from muster.server.routes import LONG, Server, Viewer
 from muster.server.scheduling.engine import Engine
 from muster.server.shapes import about
 from muster.server.store import tables
@@ -88,73 +91,71 @@ class SlurmJobPage(BaseModel):
     next: int | None = about("Pass it as `after` for the next page.")
 
 
-@router.get("")
-async def site(server: Server, caller: Viewer) -> SlurmSite:
+@router.get("", response_model=SlurmSite, dependencies=LONG)
+async def site(server: Server, caller: Viewer) -> Response:
     """Show the partitions, QOS names and accounts, and the nodes."""
-    engine = server.engine
-    await engine.turnstile.enter("nodes")
+    engine, policy = server.engine, server.engine.policy
     engine.decide()
-    policy, nodes = engine.policy, []
-    for view in engine.scheduler.nodes():
-        records = [engine.recorder.live[job] for job in view.jobs]
-        pods = [pod for record in records for pod in _pods_on(record, view.spec.name)]
-        nodes.append(
-            SlurmNode(
-                name=real_name(view.spec.name) if engine.driver.keeps_jobs else host_name(),
-                gpu_class=view.spec.gpu_class,
-                gpus=view.spec.gpus,
-                free_gpus=view.free,
-                cpus=(view.spec.cpu_millis or 0) // 1000,
-                used_cpus=math.ceil(sum(pod.cpu_millis for pod in pods) / 1000),
-                memory_mib=(view.spec.memory_bytes or 0) >> 20,
-                used_memory_mib=sum(pod.memory_bytes for pod in pods) >> 20,
-                jobs=len(pods),
-                open=view.spec.health == "up" and not view.quarantined,
-            )
-        )
-    return SlurmSite(
+    body = await answers.listing(
+        engine.slices,
+        "nodes",
+        (_node(engine, view) for view in engine.scheduler.each_node()),
         cluster=CLUSTER,
         partitions={name: _shown(each) for name, each in policy.slurm.partitions.items()},
         qos={name: _shown(each) for name, each in policy.slurm.qos.items()},
         accounts={team: team for team in policy.teams} | policy.slurm.accounts,
-        nodes=nodes,
         kubernetes=engine.driver.keeps_jobs,
+    )
+    return answers.send(body)
+
+
+@router.get("/jobs", response_model=SlurmJobPage, dependencies=LONG)
+async def jobs(server: Server, caller: Viewer, query: Annotated[SlurmQuery, Query()]) -> Response:
+    """List jobs, oldest first, with what Slurm's commands show beyond the usual."""
+    engine = server.engine
+    query.job = [await own_id(engine, job) for job in query.job]
+    engine.decide()
+    found = await (_unended if query.since is None else _stored)(engine, query)
+    shown = show_jobs(engine, found, caller, False, query.estimates)
+    listed = ((record.number, _job(engine, caller, record, job)) async for record, job in shown)
+    return await answers.page("jobs", listed, cursor(found, PAGE))
+
+
+def _node(engine: Engine, view: NodeView) -> SlurmNode:
+    records = [record for job in view.jobs if (record := engine.recorder.live.get(job))]
+    pods = [pod for record in records for pod in _pods_on(record, view.spec.name)]
+    return SlurmNode(
+        name=real_name(view.spec.name) if engine.driver.keeps_jobs else host_name(),
+        gpu_class=view.spec.gpu_class,
+        gpus=view.spec.gpus,
+        free_gpus=view.free,
+        cpus=(view.spec.cpu_millis or 0) // 1000,
+        used_cpus=math.ceil(sum(pod.cpu_millis for pod in pods) / 1000),
+        memory_mib=(view.spec.memory_bytes or 0) >> 20,
+        used_memory_mib=sum(pod.memory_bytes for pod in pods) >> 20,
+        jobs=len(pods),
+        open=view.spec.health == "up" and not view.quarantined,
     )
 
 
-@router.get("/jobs")
-async def jobs(
-    server: Server, caller: Viewer, query: Annotated[SlurmQuery, Query()]
-) -> SlurmJobPage:
-    """List jobs, oldest first, with what Slurm's commands show beyond the usual."""
-    engine = server.engine
-    await engine.turnstile.enter("search")
-    query.job = [await own_id(engine, job) for job in query.job]
-    engine.decide()
-    records = _unended(engine, query) if query.since is None else await _stored(engine, query)
-    shown = await show_jobs(engine, records, caller, False, query.estimates)
-    listed = []
-    for record, job in zip(records, shown, strict=True):
-        spec, details = record.spec, record.facts.get("slurm", {})
-        own = caller.belongs_to(spec.team)
-        listed.append(
-            SlurmJob(
-                job=job,
-                id=_slurm_name(record),
-                array=str(record.submission) if record.array_index is not None else "",
-                number=record.slurm_id,
-                cpus=sum(math.ceil(group.cpu_millis / 1000) * group.pods for group in spec.groups),
-                memory_mib=spec.groups[0].memory_bytes >> 20,
-                held=spec.held,
-                begin=spec.begin,
-                after_ok=_unended_of(engine, spec.after_ok),
-                after_any=_unended_of(engine, spec.after_any),
-                array_limit=spec.array_limit,
-                cancelled_by=record.cancelled_by,
-                details={k: v for k, v in details.items() if own or k in _PUBLIC_DETAILS},
-            )
-        )
-    return SlurmJobPage(jobs=listed, next=records[-1].number if len(records) == PAGE else None)
+def _job(engine: Engine, caller: Caller, record: JobRecord, job: shapes.Job) -> SlurmJob:
+    spec, details = record.spec, record.facts.get("slurm", {})
+    own = caller.belongs_to(spec.team)
+    return SlurmJob(
+        job=job,
+        id=_slurm_name(record),
+        array=str(record.submission) if record.array_index is not None else "",
+        number=record.slurm_id,
+        cpus=sum(math.ceil(group.cpu_millis / 1000) * group.pods for group in spec.groups),
+        memory_mib=spec.groups[0].memory_bytes >> 20,
+        held=spec.held,
+        begin=spec.begin,
+        after_ok=_unended_of(engine, spec.after_ok),
+        after_any=_unended_of(engine, spec.after_any),
+        array_limit=spec.array_limit,
+        cancelled_by=record.cancelled_by,
+        details={k: v for k, v in details.items() if own or k in _PUBLIC_DETAILS},
+    )
 
 
 def _slurm_name(record: JobRecord) -> str:
@@ -177,22 +178,22 @@ def _shown(meaning: Meaning) -> SlurmName:
     return SlurmName.model_validate(vars(meaning) | {"priority": priority})
 
 
-def _unended(engine: Engine, query: SlurmQuery) -> list[JobRecord]:
-    ids = set(query.job)
-    found = [
-        record
-        for record in engine.recorder.live.values()
-        if record.number > query.after
-        and (not ids or ids & {record.id, record.spec.array, str(record.slurm_id)})
-        and (not query.user or record.spec.user in query.user)
-        and (not query.name or record.spec.name in query.name)
-    ]
-    return sorted(found, key=lambda record: record.number)[:PAGE]
+async def _unended(engine: Engine, query: SlurmQuery) -> Found:
+    ids, users, names = set(query.job), set(query.user), set(query.name)
+
+    def matches(record: JobRecord) -> bool:
+        return (
+            (not ids or not ids.isdisjoint((record.id, record.spec.array, str(record.slurm_id))))
+            and (not users or record.spec.user in users)
+            and (not names or record.spec.name in names)
+        )
+
+    return [*await unended(engine, matches, query.after, PAGE)]
 
 
-async def _stored(engine: Engine, query: SlurmQuery) -> list[JobRecord]:
+async def _stored(engine: Engine, query: SlurmQuery) -> Found:
     table = tables.jobs
-    wanted = table.select().where(
+    wanted = KEYS.where(
         table.c.number > query.after, table.c.ended.is_(None) | (table.c.ended >= query.since)
     )
     if ids := query.job:
@@ -201,4 +202,4 @@ async def _stored(engine: Engine, query: SlurmQuery) -> list[JobRecord]:
         wanted = wanted.where(sa.or_(table.c.id.in_(ids), arrays, table.c.number.in_(numbers)))
     for column, values in (table.c.user, query.user), (table.c.name, query.name):
         wanted = wanted.where(column.in_(values)) if values else wanted
-    return await records_of(engine, wanted.order_by(table.c.number).limit(PAGE), "search")
+    return await stored(engine, wanted.order_by(table.c.number).limit(PAGE))

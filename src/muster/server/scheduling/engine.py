@@ -20,14 +20,15 @@ from muster.core.scheduler import Scheduler
 from muster.driver import Driver, Launch, RecordedRun
 from muster.errors import MusterError
 from muster.policy import Policy
-from muster.server.cached import Cached
 from muster.server.callers import Caller
 from muster.server.history.record import JobRecord
 from muster.server.history.recorder import Recorder
 from muster.server.history.stored import StoredJobs
+from muster.server.reading.forecasts import Forecasts
+from muster.server.reading.queries import Queries
+from muster.server.reading.turns import Slices
 from muster.server.scheduling import kept
 from muster.server.scheduling.clock import Clock
-from muster.server.scheduling.turnstile import Turnstile
 from muster.server.store import mark, tables
 from muster.server.store.damage import Damage
 from muster.server.store.database import Database, StoreUnavailable
@@ -55,8 +56,9 @@ class Engine:
         self.observers: list[Observer] = []
         self.on_decision: Callable[[Seconds], None] = lambda seconds: None
         self.running = False  # True once the driver has reported all that exists.
-        self.estimates = Cached(lambda: self.scheduler.estimates(self.now()))
-        self.turnstile = Turnstile()
+        self.slices = Slices(lambda: len(self.recorder.live))
+        self.forecasts = Forecasts(self.scheduler, self.slices, self.now)
+        self.queries = Queries(self.journal)
         self.started = asyncio.Event()
         self._clock = clock or Clock()
         self._undecided_since: Seconds | None = None

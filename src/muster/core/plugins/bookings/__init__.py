@@ -337,7 +337,8 @@ class BookingsPlugin(Plugin):
             yield f"Booking {name} is over, so the job is scheduled as any other."
 
     def revise(self, only: Job | None, estimates: dict[Job, Estimate]) -> dict[Job, Estimate]:
-        of_booked(self._calendar, self._named, estimates)
+        if not only or only.spec.booking:
+            of_booked(self._calendar, self._named, estimates)
         for outlook in self._outlooks.values():
             of_others(self._calendar, outlook, only, estimates)
         return estimates

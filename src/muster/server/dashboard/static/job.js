@@ -11,8 +11,7 @@ export const title = "Job";
 
 const NODES_SHOWN = 12;
 const MEMBERS_SHOWN = 100;
-const PATIENCE_MS = 250;
-const REST_FACTOR = 20;
+const PATIENCE_MS = 100;
 
 let asked = {};
 
@@ -25,26 +24,26 @@ export function forget() {
 export async function load({ id = "", after }) {
   try {
     const path = `jobs/${encodeURIComponent(id)}`;
-    const told = await api.get(`${path}/story`);
+    const told = await api.get(`${path}/story`, { estimates: "false" });
     const members = told.job.counts && (await api.get("jobs", { array: told.job.id, all: true, after: /^\d+$/.test(after) && after, limit: MEMBERS_SHOWN }));
-    return { ...told, members, why: await explanation(path, told.job) };
+    return { ...told, members, asked: await explanation(path, told.job) };
   } catch (error) {
     if (error.status === 404) return null;
     throw error;
   }
 }
 
-// Behind a long queue this is costly for the server, so it is asked for seldom and not waited for.
+// Behind a long queue this may take seconds, so the page is shown without it meanwhile.
 async function explanation(path, job) {
   const key = `${path} ${job.state} ${job.runs} ${job.counts?.queued}`;
-  if (asked.key !== key || asked.again < performance.now()) {
-    const began = performance.now();
-    const mine = (asked = { key, again: Infinity, why: asked.key === key ? asked.why : null });
-    const answer = api.get(`${path}/why`).then((why) => (mine.why = why), () => null);
-    answer.then(() => (mine.again = began + REST_FACTOR * (performance.now() - began)));
-    await Promise.race([answer, new Promise((done) => setTimeout(done, PATIENCE_MS))]);
-  }
-  return asked.why ?? { ahead: 0, first_ahead: [], notes: [], advice: [] };
+  if (asked.key !== key) asked = { key, why: { ahead: 0, first_ahead: [], notes: [], advice: [] } };
+  const mine = asked;
+  mine.answer ??= api.get(`${path}/why`).then((why) => (mine.why = why), () => null).then(() => {
+    mine.answer = null;
+    mine.render?.();
+  });
+  await Promise.race([mine.answer, new Promise((done) => setTimeout(done, PATIENCE_MS))]);
+  return mine;
 }
 
 export function view({ status: { now }, query, data, go, render, refresh }) {
@@ -52,7 +51,8 @@ export function view({ status: { now }, query, data, go, render, refresh }) {
     const queue = h("a", { href: link("queue") }, "queue");
     return h(".card", empty(`There is no job ${query.id ?? ""}`, "It may have been forgotten by now. Jobs are listed in the ", queue, "."));
   }
-  const { job, why, story, runs, members } = data;
+  const { job, asked: { why }, story, runs, members } = data;
+  data.asked.render = render;
   const { buttons, below } = acting.actions(job, { render, refresh });
   const lost = sum(runs, (run) => run.lost_gpu_seconds);
   const details = facts({
@@ -97,7 +97,7 @@ function memberCard({ jobs, next }, query, go) {
 }
 
 function standing(job, why, now) {
-  const estimate = job.counts ? why.estimate : job.estimate;
+  const { estimate } = why;
   const [likely, range] = estimate?.latest > now + 1 ? expectedStart(estimate, now) : [];
   const ahead = why.first_ahead.map((id, i) => [i ? ", " : ", first ", jobLink(id)]);
   const lines = [

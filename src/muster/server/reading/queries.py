@@ -1,0 +1,56 @@
+"""Reads of the database whose cost grows with the history. They see all that was done before."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import partial
+from typing import TypeVar
+
+import sqlalchemy as sa
+
+from muster.server.reading import workers
+from muster.server.reading.turns import Turns
+from muster.server.store.database import Database, Row, rows_of
+from muster.server.store.journal import Journal
+
+T = TypeVar("T")
+
+ROWS_AT_ONCE = 100  # A thread that decodes them keeps the interpreter from the loop meanwhile.
+
+
+def batches(items: list[T], size: int = ROWS_AT_ONCE) -> Iterator[list[T]]:
+    return (items[start : start + size] for start in range(0, len(items), size))
+
+
+class Queries:
+    def __init__(self, journal: Journal) -> None:
+        self._journal, self._database = journal, journal.database
+        # One of the database's three threads stays free for what a submission looks up.
+        self._threads, self._workers = Turns(2), Turns(2)
+
+    async def read(self, query: Callable[[sa.Connection], T]) -> T:
+        """For a query that the database works hard at, and that gives few rows or narrow ones."""
+        await self._journal.committed()
+        return await self.fetch(query)
+
+    async def rows(self, statement: sa.Executable) -> list[Row]:
+        return await self.read(lambda connection: rows_of(connection, statement))
+
+    async def fetch(self, query: Callable[[sa.Connection], T]) -> T:
+        """For a batch of the rows that a query has found, which need no further commit."""
+        async with self._threads.take():
+            return await self._database.read(query)
+
+    async def survey(self, query: Callable[[sa.Connection], T]) -> T:
+        """For one that goes through many rows in Python, which no thread could do unnoticed."""
+        await self.read(lambda connection: None)  # Which refuses if the database is unusable.
+        return await self.apart(partial(_survey, self._database.url, query))
+
+    async def apart(self, work: Callable[[], T]) -> T:
+        """Work something out in another process. `work` and its result are pickled."""
+        async with self._workers.take():
+            return await workers.run(work)
+
+
+def _survey(url: sa.URL, query: Callable[[sa.Connection], T]) -> T:
+    with closing(Database(url)) as database, database.transaction(snapshot=True) as connection:
+        return query(connection.execution_options(yield_per=1000))

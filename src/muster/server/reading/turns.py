@@ -1,0 +1,80 @@
+"""Users take turns: at the event loop, a millisecond at a time, and at whatever else is scarce."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager
+from contextvars import ContextVar
+from typing import TypeVar
+from weakref import WeakValueDictionary
+
+T = TypeVar("T")
+
+SLICE_SECONDS = 0.001
+FEW_JOBS = 500
+AT_ONE_INSTANT = 100
+
+reader: ContextVar[object] = ContextVar("reader", default="")
+"""For whom the present task works: a user, or else the server and those who show no token."""
+
+
+class Places:
+    """So many for each reader. The others who ask wait, in order."""
+
+    def __init__(self, each: int) -> None:
+        self._each = each
+        self._of: WeakValueDictionary[object, asyncio.Semaphore] = WeakValueDictionary()
+
+    def own(self) -> asyncio.Semaphore:
+        return self._of.setdefault(reader.get(), asyncio.Semaphore(self._each))
+
+
+class Turns:
+    """So many at once in all, and one for each reader, who then goes behind the others."""
+
+    def __init__(self, at_once: int) -> None:
+        self._line, self._free = Places(1), asyncio.Semaphore(at_once)
+
+    @asynccontextmanager
+    async def take(self) -> AsyncIterator[None]:
+        async with self._line.own(), self._free:
+            yield
+
+
+class Slices:
+    """Shares out the event loop among reads of the live state, which only the loop may touch.
+
+    Each slice is followed by a rest as long as it took. That leaves half of the loop's time, and
+    of the interpreter's, for deciding, for the driver and for writing to the database.
+    """
+
+    def __init__(self, unended_jobs: Callable[[], int]) -> None:
+        self._unended_jobs = unended_jobs
+        self._line, self._free = Places(1), asyncio.Lock()
+        self._ends = 0.0
+
+    @property
+    def few_jobs(self) -> bool:
+        """If so, any answer about them is cheap, and so is worked out afresh and in one piece."""
+        return self._unended_jobs() <= FEW_JOBS
+
+    async def turn(self) -> None:
+        """Go on with the present slice, or wait for the next. It ends when the caller awaits."""
+        if time.perf_counter() < self._ends:
+            return
+        async with self._line.own():
+            await self._free.acquire()
+        self._ends = time.perf_counter() + SLICE_SECONDS
+        asyncio.get_running_loop().call_soon(self._rest, time.thread_time())
+
+    async def each(self, items: Iterable[T]) -> AsyncIterator[T]:
+        """Go through items in slices. Anything may change between two of them."""
+        together = AT_ONE_INSTANT if self.few_jobs else 0
+        for number, item in enumerate(items):
+            if number >= together and time.perf_counter() >= self._ends:
+                await self.turn()
+            yield item
+
+    def _rest(self, began: float) -> None:
+        self._ends = 0
+        asyncio.get_running_loop().call_later(time.thread_time() - began, self._free.release)

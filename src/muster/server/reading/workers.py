@@ -1,0 +1,86 @@
+"""Processes that work for the server, so that its interpreter and its memory stay its own.
+
+They start when first needed, and end when the server does, however it ends. The standard library's
+pools outlive a server that is killed, and import from the directory in which it was started.
+"""
+
+import asyncio
+import os
+import pickle
+import resource
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar, cast
+
+from muster.errors import MusterError
+
+T = TypeVar("T")
+
+NICENESS = 5  # No lower a priority, since a single machine's jobs may keep every core busy.
+MOST_BYTES = 2**30
+
+_idle: list[subprocess.Popen[bytes]] = []
+
+
+async def run(work: Callable[[], T]) -> T:
+    worker = _worker()
+    try:
+        result, refusal = await asyncio.to_thread(_ask, worker, work)
+    except BaseException:
+        worker.kill()
+        raise
+    _idle.append(worker)
+    if refusal:
+        raise refusal
+    return cast(T, result)
+
+
+def _worker() -> subprocess.Popen[bytes]:
+    while _idle:
+        if (worker := _idle.pop()).poll() is None:
+            return worker
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", __name__],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        start_new_session=True,  # Ctrl-C is for the server.
+    )
+
+
+def _ask(worker: subprocess.Popen[bytes], work: Callable[[], object]) -> Any:
+    assert worker.stdin and worker.stdout
+    try:
+        pickle.dump(work, worker.stdin)
+        worker.stdin.flush()
+        return pickle.load(worker.stdout)
+    except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+        worker.communicate()
+        raise MusterError(
+            f"The process that worked on the answer failed, perhaps at its limit of "
+            f"{MOST_BYTES >> 20:,} MiB. Ask for less, such as a shorter period, or see the "
+            "server's log."
+        ) from None
+
+
+def _serve() -> None:
+    os.nice(NICENESS)
+    with suppress(ValueError):  # The server's own limit is lower.
+        resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
+    with suppress(EOFError, BrokenPipeError), sys.stdout.buffer as answers:
+        while True:
+            pickle.dump(_attempt(pickle.load(sys.stdin.buffer)), answers)
+            answers.flush()
+
+
+def _attempt(work: Callable[[], object]) -> tuple[object, MusterError | None]:
+    try:
+        return work(), None
+    except MusterError as refusal:
+        return None, refusal
+
+
+if __name__ == "__main__":
+    _serve()
