@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from benchmarks import fingerprints
 from muster.core.api.model import PodGroup, Priority, Spend
+from muster.core.api.views import Forecast
 from muster.core.scheduler import Scheduler
 
 WISHES = [
@@ -34,11 +35,30 @@ def pester(core, now, dice):
         question(now)
 
 
-def asking_after(method, dice):
+def forecasting(core, dice):
+    """Goes a few steps further each time it is sent the time, and asks with what has gone stale."""
+    while True:
+        now = yield
+        specs = [view.spec for view in core.jobs()]
+        wish = replace(dice.choice(specs), id="wish") if specs and dice.random() < 0.3 else None
+        for _ in core.play(forecast := Forecast(now), wish):
+            if dice.random() < 0.3:
+                now = yield
+        if wish:
+            assert core.preview(wish, now, forecast).reason.sentence()
+        for view in core.jobs()[-1:]:
+            estimate = core.explain(view.spec.id, now, forecast).estimate
+            assert not estimate or now <= estimate.likely
+
+
+def asking_after(method, dice, forecasts):
     def call(core, *arguments):
         result = method(core, *arguments)
         if dice.random() < 0.1:
             pester(core, arguments[-1], dice)
+            if core not in forecasts:
+                next(forecasts.setdefault(core, forecasting(core, dice)))
+            forecasts[core].send(arguments[-1])
         return result
 
     return call
@@ -53,6 +73,7 @@ CASES = dict(fingerprints.cases([], seeds=6))
 def test_questions_at_random_moments_change_no_decision(name):
     function, *arguments = CASES[name]
     quiet, dice = function(*arguments), random.Random(name)
-    handle, decide = (asking_after(method, dice) for method in (Scheduler.handle, Scheduler.decide))
+    methods, forecasts = (Scheduler.handle, Scheduler.decide), {}
+    handle, decide = (asking_after(method, dice, forecasts) for method in methods)
     with patch.multiple(Scheduler, handle=handle, decide=decide):
         assert function(*arguments) == quiet

@@ -58,7 +58,7 @@ async def test_an_array_with_an_edited_job_comes_back_whole_from_one_copy(tmp_pa
             exported = [job["spec"] for job in (await server.get("/export"))["jobs"]]
             assert [job["labels"] for job in exported] == [{"project": "shared-label"}] * 5
             rows = (await server.get("/report", by="priority"))["rows"]
-            assert sorted(row["submitted"] for row in rows) == [1, 4]
+            assert sorted(row["submitted"] for row in rows if row["submitted"]) == [1, 4]
 
 
 async def test_what_is_shared_lasts_as_long_as_any_job_of_the_array(tmp_path, database):

@@ -12,6 +12,7 @@ from muster.core.api.lifecycle import JobState
 from muster.core.api.model import Health, NodeSpec, Placement
 from muster.errors import MusterError
 from muster.server import upkeep
+from muster.server.reading import turns
 from muster.server.scheduling.clock import SLEW, Clock
 from muster.server.store import tables
 from tests.governance.serving import Calendar
@@ -74,16 +75,19 @@ async def test_a_requeued_jobs_wait_outlasts_restarts(tmp_path):
 
 
 @pytest.mark.parametrize("path", ["/jobs?estimates=true", "/jobs/1_9/why", "/status"])
-async def test_the_scheduler_gets_the_loop_between_the_answers_to_a_crowd(server, path):
+async def test_the_scheduler_gets_the_loop_between_the_answers_to_a_crowd(
+    server, path, monkeypatch
+):
+    monkeypatch.setattr(turns, "SLICE_SECONDS", 0)
     await server.submit(array="0-9", gpus=4, options={"interruptible": "yes"})
     engine, order = server.engine, []
     decide = engine.decide
 
     def decide_and_note():
-        """Each answer begins with this, and here leaves the scheduler something new to do."""
+        """Each slice of an answer calls this, which leaves the scheduler something to do."""
         decide()
         if asyncio.current_task() in crowd:
-            order.append("answer")
+            order.append(asyncio.current_task())
             engine.post(events.PauseChanged())
         else:
             order.append("scheduler")
@@ -91,7 +95,8 @@ async def test_the_scheduler_gets_the_loop_between_the_answers_to_a_crowd(server
     crowd = [asyncio.create_task(server.http.get(path)) for _ in range(20)]
     engine.decide = decide_and_note
     assert [answer.status_code for answer in await asyncio.gather(*crowd)] == [200] * 20
-    assert order.count("answer") == 20 and ("answer", "answer") not in pairwise(order)
+    assert set(order) == {*crowd, "scheduler"}
+    assert all(one is other or "scheduler" in (one, other) for one, other in pairwise(order))
 
 
 async def test_a_cancellation_that_was_under_way_outlasts_a_restart(tmp_path):

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
 from operator import attrgetter
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -38,6 +39,8 @@ ARRAY_STATES = tuple(
 Found = list[JobRecord | int]
 """Unended jobs as their living records, which go on changing, and others by their numbers."""
 
+Read = Callable[[Callable[[sa.Connection], Any]], Awaitable[Any]]
+
 KEYS = sa.select(jobs.c.number, jobs.c.id, jobs.c.ended)
 
 
@@ -65,9 +68,12 @@ async def own_id(engine: Engine, name: str) -> str:
 
 
 async def members_of(engine: Engine, job: str) -> list[JobRecord]:
-    """Return the latest job with this id, or else all jobs of the array with it."""
+    """Return the latest job with this id, or else all jobs of the array with it.
+
+    All submissions may be waiting for this, so it takes no turn at the database.
+    """
     whole = KEYS.where(jobs.c.array == job, jobs.c.array != "").order_by(jobs.c.number)
-    return await _named(engine, job, whole)
+    return await _named(engine, job, whole, engine.journal.database.read)
 
 
 async def foremost(engine: Engine, job: str) -> list[JobRecord]:
@@ -76,19 +82,18 @@ async def foremost(engine: Engine, job: str) -> list[JobRecord]:
         return list(members.values())
     rank = sa.case({state: n for n, state in enumerate(ARRAY_STATES)}, value=jobs.c.state)
     first = KEYS.where(jobs.c.array == job, jobs.c.array != "").order_by(rank, jobs.c.number)
-    return await _named(engine, job, first.limit(1))
+    return await _named(engine, job, first.limit(1), engine.queries.fetch)
 
 
-async def _named(engine: Engine, job: str, of_array: sa.Executable) -> list[JobRecord]:
-    """A submission may wait for this, so it uses indexes alone and takes no turn at a thread."""
+async def _named(engine: Engine, job: str, of_array: sa.Executable, read: Read) -> list[JobRecord]:
     if record := engine.recorder.live.get(job):
         return [record]
-    database, records = engine.journal.database, []
+    records = []
     latest = KEYS.where(jobs.c.id == job).order_by(jobs.c.number.desc()).limit(1)
     try:
         await engine.journal.committed()
-        keys = await database.rows(latest) or await database.rows(of_array)
-        async for some in records_of(await _found(engine, keys), database.read):
+        keys = await read(lambda store: rows_of(store, latest) or rows_of(store, of_array))
+        async for some in records_of(await _found(engine, keys), read):
             records += some
     except StoreUnavailable:
         if not (records := list(engine.recorder.arrays.get(job, {}).values())):
@@ -159,9 +164,7 @@ def cursor(found: Found, limit: int) -> int | None:
     return last if isinstance(last := found[-1], int) else last.number
 
 
-async def records_of(
-    found: Found, read: Callable[..., Awaitable[list[JobRecord]]]
-) -> AsyncIterator[list[JobRecord]]:
+async def records_of(found: Found, read: Read) -> AsyncIterator[list[JobRecord]]:
     for some in batches(found):
         live = [each for each in some if isinstance(each, JobRecord)]
         yield live if live == some else await read(partial(_records, some))
