@@ -8,7 +8,6 @@ import textwrap
 from enum import Enum
 from itertools import pairwise
 from pathlib import Path
-from types import NoneType
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import click
@@ -103,19 +102,18 @@ def inner_section(kind, suffix=""):
     if schema.is_section(kind):
         return suffix, kind
     origin = get_origin(kind)
-    suffix += ".NAME" if origin is dict else "[]" if origin in schema.SEQUENCES else ""
+    suffix += ".NAME" if origin is dict else "[]" if origin is tuple else ""
     return next(filter(None, (inner_section(each, suffix) for each in get_args(kind))), None)
 
 
 def describe(kind) -> str:
+    kind = schema.if_given(kind)
     origin, inner = get_origin(kind), get_args(kind)
-    if len(options := schema.alternatives(kind)) > 1:
-        return " or ".join(describe(each) for each in options if each is not NoneType)
     if schema.is_section(kind):
         return "section"
     if origin is dict:
         return f"{'name' if inner[0] is str else describe(inner[0])} → {describe(inner[1])}"
-    if origin in schema.SEQUENCES:
+    if origin is tuple:
         return f"list of {describe(inner[0])}"
     if origin is Literal:
         return ", ".join(f"`{choice}`" for choice in inner if choice != "")

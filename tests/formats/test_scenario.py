@@ -84,7 +84,7 @@ def test_a_table_gives_the_same_jobs_however_it_was_saved(tmp_path, form):
         ({"jobs": SAVING.replace("saves_", "save_")}, "Did you mean 'saves_every'"),
         ({"jobs": f"{FIRST}\n"}, "no header found"),
         ({"jobs": b"PK\x03\x04\x14\x00"}, "CSV UTF-8"),
-        ({"jobs": JOBS.replace("j1", "r\xe9p\xe9t\xe9").encode("cp1252")}, "CSV UTF-8"),
+        ({"jobs": JOBS.replace("j1", "r\xe9p\xe9t\xe9").encode("cp1252")}, "line 2: .*CSV UTF-8"),
         ({"jobs": f"{FIRST}\n{HEADER}\n{SECOND}"}, "line 1: this row is above the header"),
         ({"nodes": NODES + "#n4,h100,8,r2"}, "line 5: '#n4' could begin a comment or be a name"),
         (

@@ -1,4 +1,8 @@
-"""Maps YAML to the policy's dataclasses and back, by their type hints alone."""
+"""Maps YAML to the policy's dataclasses and back, by their type hints alone.
+
+pydantic and msgspec would need this same walk before theirs: only a key's type says whether its
+letter case counts, whether an empty value is a section, and whether one value is a list.
+"""
 
 import dataclasses
 import re
@@ -7,8 +11,8 @@ from datetime import UTC, tzinfo
 from decimal import Decimal
 from enum import Enum
 from functools import cache
-from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
+from types import NoneType
+from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
 from muster.core.api.policy.values import Mark
 from muster.errors import InvalidInput
@@ -20,8 +24,6 @@ _SCALARS: dict[Any, Callable[[str], Any]] = {
     str: str,
     bool: values.parse_bool,
     int: values.parse_integer,
-    float: values.parse_number,
-    Decimal: values.parse_money,
     Mark.DURATION: values.parse_duration,
     Mark.POSITIVE_DURATION: values.parse_positive_duration,
     Mark.TIME_OF_DAY: values.parse_time_of_day,
@@ -31,7 +33,6 @@ _SCALARS: dict[Any, Callable[[str], Any]] = {
     Mark.MONEY: values.parse_money,
     Mark.AMOUNT: values.parse_amount,
 }
-SEQUENCES = (tuple, list, frozenset)
 
 
 class Key(NamedTuple):
@@ -55,18 +56,13 @@ def keys_of(section: type) -> dict[str, Key]:
     }
 
 
-def alternatives(kind: Any) -> tuple[Any, ...]:
-    return get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
+def if_given(kind: Any) -> Any:
+    """`X`, of `X | None`. A key has no other union."""
+    return get_args(kind)[0] if NoneType in get_args(kind) else kind
 
 
 def is_section(kind: Any) -> bool:
     return isinstance(kind, type) and dataclasses.is_dataclass(kind)
-
-
-def _shape(kind: Any) -> type:
-    if is_section(kind) or get_origin(kind) in (dict, Mapping):
-        return dict
-    return list if get_origin(kind) in SEQUENCES else str
 
 
 @dataclasses.dataclass
@@ -80,15 +76,13 @@ class SchemaReader:
         return InvalidInput(f"{self.source}, line {node.line}: {at}{message}")
 
     def read(self, kind: Any, node: DocumentNode, path: str = "") -> Any:
-        if kind is Any:
-            return node.plain()
-        if len(options := alternatives(kind)) > 1:
-            return self.either(options, node, path)
-        if is_section(kind):
+        if node.value is None and if_given(kind) is not kind:
+            return None
+        if is_section(kind := if_given(kind)):
             return self.section(kind, node, path)
-        if _shape(kind) is dict:
+        if get_origin(kind) is dict:
             return self.mapping(kind, node, path)
-        if _shape(kind) is list:
+        if get_origin(kind) is tuple:
             return self.sequence(kind, node, path)
         if not isinstance(node.value, str):
             problem = "has no value" if node.value is None else "takes a single value"
@@ -97,18 +91,6 @@ class SchemaReader:
             return self.scalar(kind, node.value)
         except InvalidInput as error:
             raise self.error(node, path, str(error)) from None
-
-    def either(self, options: tuple[Any, ...], node: DocumentNode, path: str) -> Any:
-        if node.value is None and NoneType in options:
-            return None
-        kinds = [kind for kind in options if kind is not NoneType]
-        *first, last = [kind for kind in kinds if _shape(kind) is type(node.value)] or kinds
-        for kind in first:
-            try:
-                return self.read(kind, node, path)
-            except InvalidInput:
-                continue
-        return self.read(last, node, path)
 
     def entries(self, node: DocumentNode, path: str, example: str) -> dict[str, DocumentNode]:
         if not isinstance(node.value, dict | None):
@@ -149,13 +131,8 @@ class SchemaReader:
         if isinstance(node.value, str) and "," in node.value:
             raise self.error(node, path, "expected a list; put it in brackets, as in [a, b].")
         items = node.value if isinstance(node.value, list) else [node] if node.value else []
-        kinds = get_args(kind)
-        if get_origin(kind) is not tuple or kinds[-1] is ...:
-            kinds = kinds[:1] * len(items)
-        if len(kinds) != len(items):
-            raise self.error(node, path, f"expected a list of {len(kinds)} values.")
-        container: Any = get_origin(kind)
-        return container(self.read(kinds[i], item, f"{path}[{i}]") for i, item in enumerate(items))
+        each = get_args(kind)[0]
+        return tuple(self.read(each, item, f"{path}[{i}]") for i, item in enumerate(items))
 
     def scalar(self, kind: Any, text: str) -> Any:
         if get_origin(kind) is Annotated:
@@ -182,15 +159,11 @@ def to_data(value: Any, kind: Any = Any, origin: float = 0) -> Any:
             for name, key in keys_of(section).items()
             if (held := getattr(value, key.field)) != key.default
         }
-    shape = dict if isinstance(value, Mapping) else list if isinstance(value, SEQUENCES) else str
-    kind = next((k for k in alternatives(kind) if k is not NoneType and _shape(k) is shape), Any)
-    inner = get_args(kind) or (Any, Any)
-    if shape is dict:
+    inner = get_args(kind := if_given(kind)) or (Any, Any)
+    if isinstance(value, Mapping):
         return {to_data(k, inner[0]): to_data(v, inner[1], origin) for k, v in value.items()}
-    if shape is list:
-        fixed = len(inner) == len(value) and inner[-1] is not ...
-        items = sorted(value) if isinstance(value, frozenset) else value
-        return [to_data(item, inner[i if fixed else 0], origin) for i, item in enumerate(items)]
+    if isinstance(value, tuple | list):
+        return [to_data(item, inner[0], origin) for item in value]
     mark = inner[1] if get_origin(kind) is Annotated else None
     return _spell(value + origin if mark is Mark.MOMENT and value is not None else value, mark)
 

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -15,6 +16,7 @@ from muster.formats.values import quote, unknown
 
 MAX_TABLE_BYTES = 256 * MIB
 MAX_LINES_ABOVE_HEADER = 50
+_LONGEST_HEADER = 65_536
 
 _FOR_PEOPLE = {"note", "notes", "comment", "comments", "remark", "remarks", "description"}
 # A cell that a spreadsheet would run, or that would make its row a comment, gets a ' in front.
@@ -43,33 +45,38 @@ class Table:
         # Kept as bytes, since a StringIO would take four times the room.
         self._data = read_text(path, MAX_TABLE_BYTES).encode()
         self._header_line, self._delimiter = self._find_header()
-        self.line = self._header_line + 1
-        self._header = next(iter(self._records()))
+        self._header = next(self._records())
         self.index = self._index()
         self._refuse_rows_above_header()
 
     def _text(self) -> Iterator[str]:
         return map(bytes.decode, io.BytesIO(self._data))
 
-    def _records(self) -> Any:
+    def _records(self) -> Iterator[list[str]]:
+        """From the header on. `line` is where the one last given begins."""
         lines = islice(self._text(), self._header_line, None)
-        return csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True, strict=True)
+        reader = csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True, strict=True)
+        self.line = self._header_line + 1
+        try:
+            for row in reader:
+                yield row
+                self.line = self._header_line + reader.line_num + 1
+        except csv.Error as error:
+            raise self.error(f"not CSV: {error}. Check the quotes in this row.") from None
 
     def _find_header(self) -> tuple[int, str]:
         """The first line, and its delimiter, that names the most columns."""
-        known, best, most = set(map(squash, self.columns)), None, 0
-        for number, line in enumerate(islice(self._text(), MAX_LINES_ABOVE_HEADER + 1)):
-            for delimiter in ",;\t|":
-                try:
-                    cells = next(csv.reader([line[:65536]], delimiter=delimiter, strict=True), [])
-                except csv.Error:
-                    continue
-                if (found := len(known.intersection(map(squash, cells)))) > most:
-                    best, most = (number, delimiter), found
-        if best is None:
+        known = set(map(squash, self.columns))
+        named = {
+            (number, delimiter): len(known.intersection(map(squash, line.split(delimiter))))
+            for number, line in enumerate(islice(self._text(), MAX_LINES_ABOVE_HEADER + 1))
+            for delimiter in ",;\t|"
+            if len(line) <= _LONGEST_HEADER
+        }
+        if not any(named.values()):
             wanted = ",".join(name for name, column in self.columns.items() if column.required)
             raise InvalidInput(f"{self.path}: no header found; begin with the line {wanted}")
-        return best
+        return max(named, key=named.__getitem__)
 
     def _refuse_rows_above_header(self) -> None:
         """Sorting a file moves its header down, and the rows above must not pass for a title."""
@@ -103,28 +110,16 @@ class Table:
         return index
 
     def __iter__(self) -> Iterator[list[str]]:
-        records, header, width = self._records(), self._header, len(self._header)
+        header, width = self._header, len(self._header)
         # A first column with no name is the row numbers that pandas and R add.
-        unnamed = [i for i in range(1, width) if not header[i].strip()]
-        next(records)
-        try:
-            self.line = self._header_line + records.line_num + 1
-            for row in records:
-                if (
-                    not row
-                    or not row[0].strip()
-                    or len(row) != width
-                    or unnamed
-                    or row[0][0] == "#"
-                ):
-                    row = self._tidy(row, unnamed)
-                if row and row != header:
-                    yield row
-                self.line = self._header_line + records.line_num + 1
-        except csv.Error as error:
-            raise self.error(f"not CSV: {error}. Check the quotes in this row.") from None
+        unnamed = {i for i in range(1, width) if not header[i].strip()}
+        for row in self._records():
+            if len(row) != width or unnamed or row[0].strip()[:1] in ("", "#"):
+                row = self._tidy(row, unnamed)
+            if row and row != header:
+                yield row
 
-    def _tidy(self, row: list[str], unnamed: list[int]) -> list[str]:
+    def _tidy(self, row: list[str], unnamed: set[int]) -> list[str]:
         """The row at the header's width, or nothing if it is empty or a comment."""
         width, filled = len(self._header), [i for i, cell in enumerate(row) if cell.strip()]
         if not filled:
@@ -191,14 +186,12 @@ class Table:
     def _decimal_mark(self) -> str | None:
         """The one that this file's unambiguous numbers agree on."""
         numeric = {i for name, i in self.index.items() if self.columns[name].numeric}
-        marks = set()
-        try:
+        line, marks = self.line, set()
+        with suppress(InvalidInput):  # Reading the rows reports it, when its turn comes.
             for row in self._records():
                 cells = (cell.strip() for i, cell in enumerate(row) if i in numeric)
-                marks |= {_decimal_mark_of(c) for c in cells if "," in c or "." in c}
-        except csv.Error:
-            pass  # Reading the rows reports it, with its line.
-        marks.discard(None)
+                marks |= {_decimal_mark_of(c) for c in cells if "," in c or "." in c} - {None}
+        self.line = line
         return marks.pop() if len(marks) == 1 else None
 
 
@@ -222,9 +215,13 @@ def write_table(path: Path, rows: Iterable[Mapping[str, str]], always: Sequence[
     rows = list(rows)
     used = {name: None for row in rows for name, text in row.items() if text}
     names = list(dict.fromkeys(always) | used)
-    with writing(path), path.open("w", newline="", encoding="utf-8", errors="replace") as file:
+    with writing(path), path.open("w", encoding="utf-8", errors="backslashreplace") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(names)
         for row in rows:
-            cells = (row.get(name, "").replace("\0", "").strip() for name in names)
-            writer.writerow("'" + text if _ESCAPED.match(text) else text for text in cells)
+            writer.writerow(as_text(row.get(name, "").replace("\0", "").strip()) for name in names)
+
+
+def as_text(cell: str) -> str:
+    """What keeps a spreadsheet from taking this cell for a formula."""
+    return "'" + cell if _ESCAPED.match(cell.lstrip()) else cell

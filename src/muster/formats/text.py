@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
@@ -19,29 +20,27 @@ MIB = 2**20
 
 def read_text(path: Path, max_bytes: int) -> str:
     """The file's text, with no byte-order mark and with every line ended by a line feed."""
-    chunks: list[bytes] = []
     try:
         with path.open("rb") as file:
             size = path.stat().st_size
             # A pipe has no size, so count what comes too.
-            while max(size, len(chunks) * MIB - MIB) <= max_bytes and (chunk := file.read(MIB)):
-                chunks.append(chunk)
+            pieces = max_bytes // MIB + 1 if size <= max_bytes else 0
+            data = b"".join(islice(iter(lambda: file.read(MIB), b""), pieces))
     except OSError as error:
         raise InvalidInput(f"{path}: cannot be read: {error.strerror}.") from None
-    if max(size, sum(map(len, chunks))) > max_bytes:
+    if max(size, len(data)) > max_bytes:
         raise InvalidInput(f"{path}: larger than the limit of {max_bytes // MIB} MiB.")
-    data = b"".join(chunks)
-    chunks.clear()
+    fix = 'Save it as UTF-8 (in a spreadsheet, as "CSV UTF-8"), or unpack it if it is compressed.'
     try:
+        # This is YAML's rule too. It goes by the first four bytes, and never by what looks likely.
         text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
-        if "\0" not in text:
-            return text
-    except UnicodeError:
-        pass
-    raise InvalidInput(
-        f"{path}: not text in UTF-8 or UTF-16. Save it as UTF-8 (in a spreadsheet, as "
-        '"CSV UTF-8"), or unpack it if it is compressed.'
-    )
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InvalidInput(f"{path}, line {line}: not text in UTF-8 or UTF-16. {fix}") from None
+    if (at := text.find("\0")) >= 0:
+        line = text.count("\n", 0, at) + 1
+        raise InvalidInput(f"{path}, line {line}: not text, since it has a zero byte. {fix}")
+    return text
 
 
 def decode_json(text: str, kind: type[T], source: str) -> T:

@@ -253,12 +253,10 @@ def _print_csv(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     import csv
     import sys
 
+    from muster.formats.tables import as_text
+
     def cell(value: object) -> object:
-        """Keep text from becoming a formula in a spreadsheet, or a command to a terminal."""
-        if not isinstance(value, str):
-            return value
-        text = plain(value)
-        return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
+        return as_text(plain(value)) if isinstance(value, str) else value
 
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerows(map(cell, row) for row in (headers, *rows))
