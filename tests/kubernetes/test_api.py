@@ -3,8 +3,10 @@
 import asyncio
 import base64
 import json
+import shutil
 import subprocess
 import sys
+from urllib.parse import urlsplit
 
 import msgspec
 import pytest
@@ -148,11 +150,71 @@ def test_a_client_certificate_proves_who_calls(cluster, tmp_path):
     assert with_api(kubeconfig_for(cluster, user), who) == "carol"
 
 
-@pytest.mark.parametrize("text", ["", "a: [", "- 1", "current-context: gone", "clusters: 3"])
-def test_a_broken_kubeconfig_is_named(tmp_path, text):
+def written(folder, cluster, user=None):
+    config = {
+        "current-context": "here",
+        "contexts": [{"name": "here", "context": {"cluster": "c", "user": "u"}}],
+        "clusters": [{"name": "c", "cluster": {"server": "https://api.example.com"} | cluster}],
+        "users": [{"name": "u", "user": user}],
+    }
+    (folder / "config").write_text(json.dumps(config))
+    return folder / "config"
+
+
+@pytest.mark.parametrize(
+    ("text", "says"),
+    [
+        ("", "config: has no current-context"),
+        ("a: [", "config, line 1: not YAML"),
+        ("- 1", "config, line 1: expected keys and values"),
+        ("\ncurrent-context: gone", "line 2: current-context: 'gone' is not a known context"),
+        ("current-context: a\ncontexts: 3", "config, line 2: contexts: expected a list"),
+    ],
+)
+def test_a_broken_kubeconfig_is_named(tmp_path, text, says):
     (tmp_path / "config").write_text(text)
-    with pytest.raises(InvalidInput, match="config: not a usable kubeconfig"):
+    with pytest.raises(InvalidInput, match=says):
         credentials.find_credentials(tmp_path / "config")
+
+
+@pytest.mark.parametrize(
+    ("cluster", "user", "says"),
+    [
+        ({"server": None}, {}, "cluster.server: this is missing"),
+        ({"server": "https://[::1"}, {}, "cluster.server: Invalid IPv6"),
+        ({"certificate-authority-data": "abc"}, {}, "authority-data: Incorrect padding"),
+        ({"certificate-authority-data": "abcd"}, {}, "authority-data: .* can't decode"),
+        ({"certificate-authority-data": "YWJj"}, {}, "cluster: its authority, .* cannot be read"),
+        ({}, {"exec": {"command": "login", "env": {"A": "1"}}}, "exec.env: expected a list"),
+        ({}, {"auth-provider": {"name": "gcp"}}, "auth-provider: this is not supported"),
+    ],
+)
+def test_a_broken_entry_is_named_with_its_key(tmp_path, cluster, user, says):
+    with pytest.raises(InvalidInput, match=f"config, line 1: .*{says}"):
+        credentials.find_credentials(written(tmp_path, cluster, user))
+
+
+def test_of_several_kubeconfigs_the_first_wins_and_paths_are_each_ones_own(tmp_path, monkeypatch):
+    (other := tmp_path / "other").mkdir()
+    (other / "token").write_text("secret\n")
+    (tmp_path / "first").write_text("clusters: [{name: c, cluster: {server: 'https://one/'}}]")
+    paths = tmp_path / "absent", tmp_path / "first", written(other, {}, {"tokenFile": "token"})
+    monkeypatch.setenv("KUBECONFIG", ":".join(map(str, paths)))
+    found = credentials.find_credentials()
+    assert (found.server, found.namespace) == ("https://one", "default")
+    assert asyncio.run(found.headers()) == [("Authorization", "Bearer secret")]
+
+
+def test_a_pod_uses_its_service_account(cluster, tmp_path, monkeypatch):
+    plane = cluster.plane
+    shutil.copy(plane.certificate, tmp_path / "ca.crt")
+    (tmp_path / "token").write_text(plane.tokens["alice"])
+    (tmp_path / "namespace").write_text("muster")
+    monkeypatch.setattr(credentials, "SERVICE_ACCOUNT", tmp_path)
+    monkeypatch.delenv("KUBECONFIG", raising=False)
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", urlsplit(plane.url).hostname)
+    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(urlsplit(plane.url).port))
+    assert (credentials.find_credentials().namespace, with_api(None, who)) == ("muster", "alice")
 
 
 def test_all_of_a_kubeconfigs_impersonation_counts(cluster):
@@ -185,19 +247,19 @@ def test_all_of_a_kubeconfigs_impersonation_counts(cluster):
     ],
 )
 def test_https_proxy_counts_unless_no_proxy_covers_the_server(
-    monkeypatch, server, no_proxy, direct
+    tmp_path, monkeypatch, server, no_proxy, direct
 ):
     monkeypatch.setenv("HTTPS_PROXY", "proxy.example:3128")
     monkeypatch.setenv("NO_PROXY", no_proxy)
     monkeypatch.delenv("no_proxy", raising=False)
     cluster = {"server": f"https://{server}"}
     expected = None if direct else "http://proxy.example:3128"
-    assert credentials.Credentials(cluster, {}).proxy == expected
-    own = {"proxy-url": "http://own.example"}
-    assert credentials.Credentials(cluster | own, {}).proxy == "http://own.example"
+    assert credentials.find_credentials(written(tmp_path, cluster)).proxy == expected
+    own = written(tmp_path, cluster | {"proxy-url": "http://own.example"})
+    assert credentials.find_credentials(own).proxy == "http://own.example"
 
 
-def test_a_socks_proxy_is_refused_with_advice():
+def test_a_socks_proxy_is_refused_with_advice(tmp_path):
     cluster = {"server": "https://api.example.com", "proxy-url": "socks5://localhost:1080"}
     with pytest.raises(InvalidInput, match=r"proxy-url is a socks5 proxy.*ssh -L"):
-        credentials.Credentials(cluster, {})
+        credentials.find_credentials(written(tmp_path, cluster))

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from typing import Any
 
+from muster.formats.fields import Field
 from muster.formats.kubernetes.filters import selects
 from muster.formats.kueue.draft import Draft
-from muster.formats.kueue.objects import Field
 
 _NAME_LABEL = "kubernetes.io/metadata.name"
 

@@ -4,10 +4,11 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from muster.core.api.policy.teams import Team, lineage
+from muster.formats.fields import Field
 from muster.formats.kubernetes.nodes import CLASS_LABEL
 from muster.formats.kubernetes.requests import GPU_RESOURCE
 from muster.formats.kueue.draft import Data, Draft
-from muster.formats.kueue.objects import Field
+from muster.formats.kueue.objects import count
 from muster.formats.schema import to_data
 from muster.policy.kubernetes import Kubernetes, Toleration
 
@@ -82,9 +83,9 @@ def _quotas(draft: Draft, subject: str, spec: Field) -> dict[str, FlavorQuota]:
                     raise flavor["name"].error(f"GPU class {gpu_class} has two quotas. Keep one.")
                 resource["nominalQuota"].required()
                 found[gpu_class] = FlavorQuota(
-                    resource["nominalQuota"].quantity() or 0,
-                    resource["borrowingLimit"].quantity(),
-                    resource["lendingLimit"].quantity(),
+                    resource["nominalQuota"].parse(count) or 0,
+                    resource["borrowingLimit"].parse(count),
+                    resource["lendingLimit"].parse(count),
                 )
     if len(found) > 1:
         draft.different.add(

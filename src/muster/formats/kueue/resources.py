@@ -4,9 +4,10 @@ import math
 from collections import defaultdict
 
 from muster.core.api.policy.teams import ResourceQuota, Team, lineage
+from muster.formats.fields import Field
 from muster.formats.kubernetes.requests import GPU_RESOURCE
 from muster.formats.kueue.draft import Draft
-from muster.formats.kueue.objects import Field
+from muster.formats.kueue.objects import amount
 from muster.formats.kueue.quotas import team_name
 
 Totals = dict[str, float]
@@ -26,8 +27,8 @@ def translate(draft: Draft) -> None:
             guarantee = {resource: min(n, _MOST) for resource, n in nominal.items() if n}
             draft.teams[team]["resources"] = {"guarantee": guarantee}
             for above in lineage(tree, team):
-                for resource, amount in nominal.items():
-                    totals[above][resource] += amount
+                for resource, own in nominal.items():
+                    totals[above][resource] += own
     for name, total in totals.items():
         # Nothing is borrowed between trees.
         more = borrowing.get(name, {}) if tree[name].parent else dict.fromkeys(total, 0)
@@ -45,7 +46,8 @@ def _quotas(draft: Draft, subject: str, spec: Field) -> tuple[Totals, Totals]:
             continue
         resource["nominalQuota"].required()
         own, borrows, lends = (
-            resource[key].amount(name) for key in ("nominalQuota", "borrowingLimit", "lendingLimit")
+            _in_units(resource[key], name)
+            for key in ("nominalQuota", "borrowingLimit", "lendingLimit")
         )
         try:
             ResourceQuota(guarantee={name: own or 0})
@@ -60,3 +62,9 @@ def _quotas(draft: Draft, subject: str, spec: Field) -> tuple[Totals, Totals]:
         nominal[name] = round(nominal[name] + (own or 0), 3)
         borrowing[name] += math.inf if borrows is None else borrows
     return nominal, borrowing
+
+
+def _in_units(field: Field, resource: str) -> float | None:
+    """Cores, bytes or pieces."""
+    scale = 1000 if resource == "cpu" else 1
+    return field.parse(lambda text: amount(text, scale) / scale)

@@ -4,9 +4,10 @@ import re
 
 from muster.core.api.model import NODE_LEVEL, Priority
 from muster.core.api.policy.values import PositiveDuration
+from muster.formats.fields import Field
 from muster.formats.kubernetes.nodes import HOSTNAME_LABEL
 from muster.formats.kueue.draft import Draft
-from muster.formats.kueue.objects import Field
+from muster.formats.kueue.objects import count
 from muster.formats.kueue.quotas import team_name
 
 _PODS_READY_SECONDS = 1800
@@ -109,7 +110,9 @@ def _weights(draft: Draft, configuration: Field | None) -> None:
         used = sharing["enable"].read(bool, False) if old else bool(sharing)
     for kind in ("ClusterQueue", "Cohort"):
         for name, item in draft.objects[kind].items():
-            thousandths = item["spec"]["fairSharing"]["weight"].quantity(1000)
+            thousandths = item["spec"]["fairSharing"]["weight"].parse(
+                lambda text: count(text, 1000)
+            )
             if thousandths is None:
                 continue
             if not used:
