@@ -105,6 +105,7 @@ def test_a_window_is_given_in_times_of_day():
     assert read_time("--start", "9:00", 1, noon) == noon + 21 * 3600
     assert read_time("--until", "17:00", 1, noon, after=noon + 21 * 3600) == noon + 29 * 3600
     assert read_time("--since", "9:00", -1, noon) == noon - 3 * 3600
+    assert read_time("--start", "4pm", 1, noon) == noon + 4 * 3600
     before = date.today()
     found = datetime.fromtimestamp(read_time("--start", "Tomorrow 9:30", 1))
     assert found.time() == time(9, 30) and found.date() - timedelta(1) in (before, date.today())

@@ -47,27 +47,11 @@ class _Commands(click.Group):
                     formatter.write_dl(rows)
 
 
-def _version(context: click.Context, _: click.Parameter, asked: bool) -> None:
-    if asked:
-        from importlib.metadata import distributions
-
-        found = next(iter(distributions(name="gpu-muster")), None)
-        click.echo(f"muster, version {found.version if found else 'unknown'}")
-        context.exit()
-
-
 @click.group(
     cls=_Commands,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-@click.option(
-    "--version",
-    is_flag=True,
-    is_eager=True,
-    expose_value=False,
-    callback=_version,
-    help="Show the version and exit.",
-)
+@click.version_option(package_name="gpu-muster")
 @server_option
 def muster(server: str | None) -> None:
     """Share GPUs between teams by rules."""

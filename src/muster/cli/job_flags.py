@@ -1,6 +1,5 @@
 """The flags that describe a job, which `submit`, `run` and `shell` share."""
 
-import contextlib
 import functools
 import os
 import re
@@ -11,6 +10,7 @@ import click
 
 from muster.cli import completion, hints
 from muster.cli.output import note
+from muster.cli.periods import read_time
 from muster.client.submission import FOR_A_CLUSTER, inherited_environment
 from muster.errors import InvalidInput
 from muster.formats import values
@@ -67,13 +67,10 @@ def checked(parse: Callable[[str], object]) -> Callable[..., str | None]:
 
     def check(_: click.Context, flag: click.Parameter, given: str | tuple[str, ...]) -> str | None:
         text = ",".join(given) if isinstance(given, tuple) else given
-        try:
-            if isinstance(given, tuple) and "" in given:  # As when an earlier `submit` failed.
-                raise InvalidInput("the value is empty.")
-            if text:
-                parse(text)
-        except InvalidInput as error:
-            raise InvalidInput(f"{flag.opts[0]}: {error}") from None
+        if isinstance(given, tuple) and "" in given:  # As when an earlier `submit` failed.
+            raise InvalidInput(f"{flag.opts[0]}: the value is empty.")
+        if text:
+            values.parsed(flag.opts[0], parse, text)
         return text or None
 
     return check
@@ -95,21 +92,11 @@ def gpu_count(_: click.Context, __: click.Parameter, text: str | None) -> float 
 
 
 def local_moment(_: click.Context, flag: click.Parameter, text: str | None) -> str | None:
-    """Also take `18:00`, `tomorrow`, `now+2hours` and dates on this machine's clock."""
-    import time
-
-    from muster.formats.sbatch import spellings
-
+    """Put a time that depends on this machine's clock or zone so that the server can read it."""
     try:
         return checked(values.parse_moment)(_, flag, text or "")
-    except InvalidInput as error:
-        if text and not re.match(r"\s*[0-9]{1,2}[/.]", text):  # Its day or its month may be first.
-            with contextlib.suppress(InvalidInput):
-                spelled = re.sub("(?<=-[0-9]{2}) +", "T", text.strip())
-                return values.format_timestamp(spellings.moment(spelled, time.time(), future=True))
-        raise InvalidInput(
-            f"{error} 18:00, tomorrow and 2026-03-01T18:00 are local times."
-        ) from None
+    except InvalidInput:
+        return values.format_timestamp(read_time(flag.opts[0], text, 1) or 0)
 
 
 def _variables(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
@@ -120,6 +107,11 @@ def _variables(_: click.Context, __: click.Parameter, given: tuple[str, ...]) ->
             raise InvalidInput(f"--env: {values.quote(text)} is not set here; write NAME=VALUE.")
         variables[name] = value if equals else os.environ[name]
     return variables
+
+
+def all_of(*options: Callable[[Any], Any]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """One decorator for several options, which `--help` lists in this order."""
+    return lambda command: functools.reduce(lambda f, add: add(f), reversed(options), command)
 
 
 def _flag(option: JobOption) -> Callable[[Any], Any]:
@@ -136,7 +128,7 @@ def _flag(option: JobOption) -> Callable[[Any], Any]:
 
 
 # fmt: off
-_FLAGS = [
+job_flags = all_of(
     click.option("--gpus", "-G", metavar="N", callback=gpu_count,
                  help="GPUs in total: 1 by default, 0 for none, or a part of one such as 0.25."),
     click.option("--team", metavar="TEAM", shell_complete=completion.teams,
@@ -158,8 +150,8 @@ _FLAGS = [
                  type=click.Path(readable=False, file_okay=False),
                  help="Notice the job's saves in this folder, and time its stops to them."),
     *(_flag(option) for name, option in OWNER_OPTIONS.items() if not name.startswith("array")),
-]
-_CLUSTER_FLAGS = [
+)
+cluster_flags = all_of(
     click.option("--image", metavar="IMAGE",
                  help="Run this image by itself, with none of your folders or variables."),
     click.option("--nodes", "-N", metavar="N", type=click.IntRange(1, MAX_PODS),
@@ -174,16 +166,8 @@ _CLUSTER_FLAGS = [
                  help="The resource to ask for, if not nvidia.com/gpu."),
     click.option("--kubeconfig", metavar="FILE", type=click.Path(),
                  help="By default, the one that kubectl uses."),
-]
+)
 # fmt: on
-
-
-def job_flags(command: Callable[..., None]) -> Callable[..., None]:
-    return functools.reduce(lambda function, flag: flag(function), reversed(_FLAGS), command)
-
-
-def cluster_flags(command: Callable[..., None]) -> Callable[..., None]:
-    return functools.reduce(lambda function, flag: flag(function), _CLUSTER_FLAGS[::-1], command)
 
 
 def local_options(flags: dict[str, Any]) -> dict[str, Any]:

@@ -116,7 +116,7 @@ def issuer_chain(issuers: Iterable[str]) -> str:
 def _without_controls(chunks: Iterable[bytes]) -> Iterator[str]:
     """Spell out control sequences, but for harmless ones, even if a chunk ends inside one."""
     held = ""
-    for text in codecs.iterdecode(chunks, "utf-8", "replace"):
+    for text in codecs.iterdecode(chunks, "utf-8", "backslashreplace"):
         text = held + text
         cut = unfinished.start() if (unfinished := re.search(_UNFINISHED, text)) else len(text)
         held = text[cut:]

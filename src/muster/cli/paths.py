@@ -1,14 +1,8 @@
 """Options that the commands on files and folders share."""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
 import click
-
-from muster.errors import InvalidInput
-
-T = TypeVar("T")
 
 FILE = click.Path(dir_okay=False, path_type=Path)
 
@@ -24,11 +18,3 @@ force_option = click.option("--force", is_flag=True, help="Replace a scenario th
 report_option = click.option(
     "--report", type=FILE, metavar="FILE.html", help="Write one self-contained page of charts."
 )
-
-
-def parsed(flag: str, parse: Callable[[str], T], text: str) -> T:
-    """Parse a flag's value, and name the flag if that fails."""
-    try:
-        return parse(text)
-    except InvalidInput as error:
-        raise InvalidInput(f"{flag}: {error}") from None

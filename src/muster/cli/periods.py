@@ -1,11 +1,14 @@
 """Times as people type them, for commands that look back or ahead."""
 
+import contextlib
 import re
 import time
+from datetime import date, timedelta
 
 import click
 
 from muster.errors import InvalidInput
+from muster.formats import values
 
 since_option = click.option(
     "--since",
@@ -22,26 +25,26 @@ def read_time(
 
     A time of day is today's when looking back, and otherwise the next one `after`, or after `base`.
     """
-    from datetime import UTC, date, datetime, timedelta
-
-    from muster.formats import values
     from muster.formats.sbatch import spellings
 
     if text is None:
         return None
-    word, _, clock = text.strip().partition(" ")
+    word, _, clock = (text := text.strip()).partition(" ")
     if (days := {"yesterday": -1, "today": 0, "tomorrow": 1}.get(word.lower())) is not None:
         text = (date.today() + timedelta(days)).isoformat() + (clock and f" {clock:0>5}")
+    now = base or time.time()
     try:
-        if re.fullmatch("[0-9]{1,2}:[0-9]{2}", text):
-            return spellings.moment(text, after or base or time.time(), future=sign > 0)
-        if not values.is_timestamp(text):
-            return max(0, (base or time.time()) + sign * values.parse_moment(text))
-        roughly = datetime.fromtimestamp(values.parse_timestamp(text, UTC), UTC)
-        return max(0, values.parse_timestamp(text, roughly.astimezone().tzinfo))
+        if values.is_timestamp(text):
+            return max(0, values.parse_datetime(text).timestamp())
+        return max(0, now + sign * values.parse_moment(text))
     except (InvalidInput, ValueError, OverflowError) as error:
-        forms = "" if values.is_timestamp(text) else " It also takes 18:00 and 2026-03-01T18:00."
-        raise InvalidInput(f"{flag}: {error}{forms}") from None
+        if not re.match("[0-9]{1,2}[/.]", text):  # Its day or its month may be first.
+            with contextlib.suppress(InvalidInput):
+                spelled = re.sub("(?<=-[0-9]{2}) +", "T", text)
+                then = time.time() if word.lower().startswith("now") else after or now
+                return max(0, spellings.moment(spelled, then, future=sign > 0))
+        forms = "It also takes 18:00, tomorrow and 2026-03-01T18:00, which are local times."
+        raise InvalidInput(f"{flag}: {str(error).rstrip('.')}. {forms}") from None
 
 
 def day(unix_time: float | None) -> str:

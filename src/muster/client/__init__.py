@@ -199,7 +199,7 @@ class Client:
 def _path(job: str, rest: str = "") -> str:
     if not job:
         raise InvalidInput("The job's id is empty.")
-    return f"/jobs/{quote(str(job), safe='', errors='replace')}{rest}"
+    return f"/jobs/{quote(str(job), safe='', errors='backslashreplace')}{rest}"
 
 
 def _persist(call: Callable[[], T], seconds: float) -> T:

@@ -35,7 +35,7 @@ def request_body(command: Sequence[str], options: Mapping[str, object]) -> dict[
         raise InvalidInput(DIRECTORY_DELETED) from None
     body: dict[str, Any] = {
         "command": (words := list(map(str, command))),
-        "name": default_name(words).encode(errors="replace").decode(),
+        "name": default_name(words),
         "directory": directory,
         "environment": dict(environment),
         "settings": settings | cast(dict[str, str], rest.pop("settings", {})),
@@ -68,7 +68,8 @@ def _text(value: object) -> str:
 def default_name(command: Sequence[str]) -> str:
     """What to call a job: by its script if it has one, since most programs are `python`."""
     scripts = (word for word in command if word.endswith((".py", ".sh")) and " " not in word)
-    return os.path.basename(next(scripts, command[0] if command else ""))[:253]
+    name = os.path.basename(next(scripts, command[0] if command else ""))
+    return name.encode(errors="backslashreplace").decode()[:253]
 
 
 def inherited_environment() -> dict[str, str]:

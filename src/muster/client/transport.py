@@ -74,7 +74,7 @@ class Transport:
             headers["Content-Type"] = "application/json"
         given = {k: str(v).lower() if isinstance(v, bool) else v for k, v in query.items()}
         search = urlencode(
-            {k: v for k, v in given.items() if v is not None}, doseq=True, errors="replace"
+            {k: v for k, v in given.items() if v is not None}, doseq=True, errors="backslashreplace"
         )
         prefix = "" if self.url.scheme == "unix" else self.url.path.rstrip("/")
         target = f"{prefix}/api/v1{path}" + (f"?{search}" if search else "")

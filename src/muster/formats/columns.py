@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from muster.errors import InvalidInput
 from muster.formats import values
-from muster.formats.job_options import MAX_PODS, OPTIONS
+from muster.formats.job_options import MAX_PODS, OPTIONS, count_up_to
 from muster.formats.tables import Column
 from muster.formats.text import MIB
 from muster.formats.values import quote
@@ -41,12 +41,6 @@ def _pods(text: str) -> int:
     return pods
 
 
-def _node_gpus(text: str) -> int:
-    if (gpus := values.parse_count(text)) > MAX_GPUS_PER_NODE:
-        raise InvalidInput(f"{gpus:,} is over the limit of {MAX_GPUS_PER_NODE:,} GPUs on a node.")
-    return gpus
-
-
 def _pod_gpus(text: str) -> tuple[int, int]:
     """Whole GPUs, and thousandths of one."""
     if 0.001 <= (gpus := values.parse_number(text)) <= 0.999:
@@ -71,7 +65,9 @@ def _amount(parse: Callable[[str], object], help: str, required: bool = False) -
 NODE_COLUMNS = {
     "name": Column(_name, "The node's name.", required=True),
     "gpu_class": Column(_name, "The class of its GPUs; empty if it has none.", required=True),
-    "gpus": _amount(_node_gpus, "How many GPUs it has.", required=True),
+    "gpus": _amount(
+        count_up_to(MAX_GPUS_PER_NODE, "GPUs on a node"), "How many GPUs it has.", True
+    ),
     "gpu_memory": _amount(values.parse_mib, "The memory of each GPU, such as 80Gi."),
     "cpu": _amount(values.parse_cpu, "Its cores. By default they are not counted."),
     "memory": _amount(_memory, "Its memory, such as 2Ti. By default it is not counted."),

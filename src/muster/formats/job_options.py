@@ -39,16 +39,13 @@ def _member_of(enum_name: str) -> Callable[[str], Any]:
     return parse
 
 
-def _retries(text: str) -> int:
-    if (count := values.parse_count(text)) > MAX_RETRIES:
-        raise InvalidInput(f"{count:,} is over the limit of {MAX_RETRIES:,} retries.")
-    return count
+def count_up_to(most: int, what: str) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if (count := values.parse_count(text)) > most:
+            raise InvalidInput(f"{count:,} is over the limit of {most:,} {what}.")
+        return count
 
-
-def _most_pods(text: str) -> int:
-    if (count := values.parse_count(text)) > MAX_PODS:
-        raise InvalidInput(f"{count:,} is over the limit of {MAX_PODS:,} pods.")
-    return count
+    return parse
 
 
 def _speeds(text: str) -> tuple[tuple[str, float], ...]:
@@ -96,7 +93,8 @@ OPTIONS: dict[str, JobOption] = dict([
     _option("within", "LEVEL", "Keep all pods in one domain of this level, such as rack."),
     _option("prefer-within", "LEVEL", "Keep all pods in one domain of this level if possible."),
     _option("tolerates-pod-loss", "BOOL", "When a node fails, replace only the pods on it."),
-    _option("retries", "N", "How often to run the job again if it fails.", _retries),
+    _option("retries", "N", "How often to run the job again if it fails.",
+            count_up_to(MAX_RETRIES, "retries")),
     _option("begin", "TIME", "Start no sooner: a duration from submission or an RFC 3339 time."),
     _option("booking", "NAME", "Wait for this booking of the team's, and run in it."),
     _option("after-ok", "NAMES", "Wait until these jobs have succeeded."),
@@ -123,7 +121,7 @@ OPTIONS: dict[str, JobOption] = dict([
     _option("budget", "MONEY", "The most that may be spent on machines rented for the job."),
     _option("speeds", "PAIRS", "Relative speed on each class, such as h100=2,a100=1.", _speeds),
     _option("max-pods", "N", "Make the job elastic: it may grow to this many pods in all.",
-            _most_pods, by_driver=True),
+            count_up_to(MAX_PODS, "pods"), by_driver=True),
     _option("display-name", "NAME", "What to call the job.", field="name", by_driver=True),
     _option("user", "NAME", "Who submitted the job.", by_driver=True),
     _option("images", "NAMES", "The job's container images.", by_driver=True),
@@ -147,14 +145,12 @@ def job_fields(options: Mapping[str, str], submitted: float, prefix: str = "") -
             raise InvalidInput(values.unknown("job option", prefix + name, known))
         if not text.strip():
             continue
-        try:
-            if len(text) > (most := MAX_LIST_LENGTHS.get(option.name, MAX_OPTION_LENGTH)):
-                raise InvalidInput(f"longer than the limit of {most:,} characters.")
-            fields[option.field] = option.parse(text)
-            if option.name == "labels" and len(fields["labels"]) > MAX_LABELS:
-                raise InvalidInput(f"over the limit of {MAX_LABELS} labels.")
-        except InvalidInput as error:
-            raise InvalidInput(f"{prefix}{option.name}: {error}") from None
+        place = prefix + option.name
+        if len(text) > (most := MAX_LIST_LENGTHS.get(option.name, MAX_OPTION_LENGTH)):
+            raise InvalidInput(f"{place}: longer than the limit of {most:,} characters.")
+        fields[option.field] = values.parsed(place, option.parse, text)
+        if option.name == "labels" and len(fields["labels"]) > MAX_LABELS:
+            raise InvalidInput(f"{place}: over the limit of {MAX_LABELS} labels.")
         if option.metavar == "TIME" and not values.is_timestamp(text):
             fields[option.field] += submitted
     return fields

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC
 from difflib import get_close_matches
+from functools import partial
 from operator import attrgetter
 from os import PathLike
 from pathlib import Path
@@ -24,7 +25,7 @@ from muster.formats.scenario_jobs import JobReader, with_groups
 from muster.formats.scenario_jobs import ScenarioJob as ScenarioJob
 from muster.formats.tables import Table
 from muster.formats.text import MIB, read_text
-from muster.formats.values import parse_timestamp, quote, unknown
+from muster.formats.values import parse_timestamp, parsed, quote, unknown
 from muster.policy import Policy
 
 REQUIRED_FILES = ("policy.yaml", "nodes.csv", "jobs.csv")
@@ -114,13 +115,8 @@ def _find_files(folder: Path) -> dict[str, Path]:
 
 
 def _read_origin(path: Path | None) -> float | None:
-    if path is None:
-        return None
-    text = read_text(path, MIB)
-    try:
-        return parse_timestamp(text, UTC)
-    except InvalidInput as error:
-        raise InvalidInput(f"{path}, line 1: {error}") from None
+    in_utc = partial(parse_timestamp, zone=UTC)
+    return parsed(f"{path}, line 1", in_utc, read_text(path, MIB)) if path else None
 
 
 def load_nodes(path: Path, levels: tuple[str, ...]) -> list[NodeSpec]:

@@ -126,13 +126,9 @@ def _moment(at: float, submitted: float, origin: float) -> str:
 
 
 def _cores(millis: int | None) -> str:
-    return (
-        ""
-        if millis is None
-        else f"{millis}m"
-        if 0 < millis < 1000
-        else f"{Decimal(millis) / 1000:f}"
-    )
+    if millis is None:
+        return ""
+    return f"{millis}m" if 0 < millis < 1000 else f"{Decimal(millis) / 1000:f}"
 
 
 def _size(size: int | None) -> str:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import UTC, datetime, tzinfo
 from decimal import Decimal
 from enum import Enum
@@ -11,11 +11,13 @@ from typing import TypeVar
 from muster.errors import InvalidInput
 
 E = TypeVar("E", bound=Enum)
+T = TypeVar("T")
 
 MAX_COUNT = 10**9
 MAX_NUMBER = 1e15
 MAX_SECONDS = 100 * 365 * 86400
 MAX_VALUE_LENGTH = 100
+_FIRST_MOMENT, _LAST_MOMENT = -62135596800, 253402300799  # Of the years 1 and 9999.
 
 _NUMBER = r"(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)"
 _DECIMAL = re.compile(rf"[+-]?{_NUMBER}(?:[eE][+-]?[0-9]{{1,3}})?")
@@ -60,6 +62,14 @@ def unknown(what: str, word: str, known: Iterable[str]) -> str:
     choices = ", ".join(names[:30]) + (", ..." if len(names) > 30 else "")
     fix = did_you_mean(word, names) or (f" Choose from: {choices}." if names else "")
     return f"{quote(word)} is not a known {what}.{fix}"
+
+
+def parsed(place: str, parse: Callable[[str], T], text: str) -> T:
+    """Parse the value of a flag or a key, and name that if it fails."""
+    try:
+        return parse(text)
+    except InvalidInput as error:
+        raise InvalidInput(f"{place}: {error}") from None
 
 
 def _trim(text: str) -> str:
@@ -178,15 +188,19 @@ def is_timestamp(text: str) -> bool:
     return _DATE.match(text.lstrip()) is not None
 
 
-def parse_timestamp(text: str, zone: tzinfo | None = None) -> float:
-    """Unix time, from RFC 3339. A time with no offset is in `zone`, and refused without one."""
+def parse_datetime(text: str) -> datetime:
+    """From RFC 3339, or from a part of it with no offset or no time."""
     spelled = _trim(text).upper().replace("/", "-").replace(" UTC", "Z")
     try:
-        moment = datetime.fromisoformat(spelled)
-        if moment.tzinfo or zone:
-            return moment.replace(tzinfo=moment.tzinfo or zone).timestamp()
-    except (ValueError, OverflowError):
+        return datetime.fromisoformat(spelled)
+    except ValueError:
         raise InvalidInput(f"{quote(text)} is not a time; write 2026-03-01T18:00:00Z.") from None
+
+
+def parse_timestamp(text: str, zone: tzinfo | None = None) -> float:
+    """Unix time, from RFC 3339. A time with no offset is in `zone`, and refused without one."""
+    if (moment := parse_datetime(text)).tzinfo or zone:
+        return moment.replace(tzinfo=moment.tzinfo or zone).timestamp()
     raise InvalidInput(f"{quote(text)} names no time zone; end it with Z or an offset like +02:00.")
 
 
@@ -294,4 +308,6 @@ def round_duration(seconds: float) -> str:
 
 
 def format_timestamp(moment: float) -> str:
+    # An offset or a time zone can carry the first or the last day off the calendar.
+    moment = min(max(moment, _FIRST_MOMENT), _LAST_MOMENT)
     return datetime.fromtimestamp(moment, UTC).isoformat().replace("+00:00", "Z")

@@ -10,9 +10,9 @@ import click
 from muster.cli.booking_text import booking_table, standing
 from muster.cli.connection import with_client
 from muster.cli.output import json_option, note, print_json
-from muster.cli.paths import parsed
 from muster.cli.periods import read_time
 from muster.errors import MusterError
+from muster.formats.values import parse_positive_duration, parsed
 
 if TYPE_CHECKING:
     from muster.client import Client
@@ -54,7 +54,6 @@ def create(
     Jobs that are submitted with --booking ID wait for it, and then run in it. Beyond the policy's
     limits it needs approval, with `muster quota approve ID`.
     """
-    from muster.formats.values import parse_positive_duration
 
     if bool(length) == bool(until):
         raise click.UsageError("Say how long it lasts, with either --for or --until.")

@@ -9,7 +9,7 @@ import click
 
 from muster.cli.connection import with_client
 from muster.cli.output import json_option, moment, note, print_json, print_table
-from muster.errors import InvalidInput
+from muster.formats.values import parse_pairs, parsed
 
 if TYPE_CHECKING:
     from muster.client import Client
@@ -74,12 +74,8 @@ def undrain(
 
 
 def _choice(nodes: tuple[str, ...], domain: str, reason: str) -> dict[str, Any]:
-    from muster.formats.values import parse_pairs
-
-    try:
-        return {"nodes": list(nodes), "domain": parse_pairs(domain), "reason": reason}
-    except InvalidInput as error:
-        raise InvalidInput(f"--domain: {error}") from None
+    pairs = parsed("--domain", parse_pairs, domain)
+    return {"nodes": list(nodes), "domain": pairs, "reason": reason}
 
 
 def _show(drains: list[dict[str, Any]], as_json: bool) -> None:

@@ -19,6 +19,7 @@ from muster.cli.output import (
 )
 from muster.cli.periods import day, read_time, since_option, until_option
 from muster.errors import InvalidInput
+from muster.formats.values import format_timestamp, round_duration, unknown
 
 if TYPE_CHECKING:
     from muster.client import Client
@@ -121,8 +122,6 @@ def _section(answer: dict[str, Any], title: str, columns: dict[str, str]) -> str
 
 
 def _figure(key: str, value: Any) -> object:
-    from muster.formats.values import round_duration
-
     if value is None or key == "cost":
         return value
     if key == "within_target":
@@ -153,8 +152,6 @@ def audit(
 ) -> None:
     """List every policy change and manual intervention."""
     import json
-
-    from muster.formats.values import format_timestamp
 
     _one_format(as_csv, as_json)
     query = {**_period(since, until, team), "user": user, "action": action}
@@ -203,7 +200,6 @@ def _detail(key: str, value: Any) -> str:
 @with_client
 def classes(client: Client, gpu_class: str | None, as_json: bool) -> None:
     """Show each GPU class and its quotas. With CLASS, its nodes too."""
-    from muster.formats.values import unknown
 
     known = client.request("GET", "/classes")
     listed = [row for row in known if gpu_class in (None, row["gpu_class"])]

@@ -7,8 +7,10 @@ import click
 
 from muster.cli.connection import with_client
 from muster.cli.output import json_option, plain, print_json
-from muster.cli.paths import FILE, force_option, out_option, parsed
+from muster.cli.paths import FILE, force_option, out_option
 from muster.cli.periods import read_time, since_option, until_option
+from muster.errors import InvalidInput
+from muster.formats.values import parse_member, parse_pairs, parsed
 
 if TYPE_CHECKING:
     from muster.client import Client
@@ -72,7 +74,6 @@ def sacct(
     """Write a scenario from Slurm's `sacct --parsable2` or `sacct --json`."""
     from muster.core.api.model import Priority
     from muster.formats.sacct import Assumptions, import_sacct
-    from muster.formats.values import parse_member, parse_pairs
 
     def priorities(text: str) -> dict[str, Priority]:
         return {qos: parse_member(Priority, name) for qos, name in parse_pairs(text).items()}
@@ -137,7 +138,6 @@ def faults(
     An event is fault_start or fault_end. Unless the log names the scenario's own nodes, each node
     is given the history of one of the fleet's servers.
     """
-    from muster.errors import InvalidInput
     from muster.formats.faults import DAY, lay_over, read_faults
     from muster.formats.scenario import load_scenario
     from muster.formats.scenario_writer import write_outages

@@ -155,7 +155,7 @@ def logs(client: "Client", job: str, follow: bool, tail: int | None, as_json: bo
             click.echo(f"==> {plain(each)} <==")
         try:
             if as_json:
-                outputs[each] = b"".join(chunks).decode(errors="replace")
+                outputs[each] = b"".join(chunks).decode(errors="backslashreplace")
             else:
                 write_output(chunks)
         except Unreachable:

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from muster.cli.connection import with_client
+from muster.cli.job_flags import all_of
 from muster.cli.output import issuer_chain, json_option, note, plain, print_json, print_table
 from muster.cli.periods import day, read_time
 from muster.errors import InvalidInput
+from muster.formats.values import parse_count, parse_pairs, parsed, round_duration
 
 if TYPE_CHECKING:
     from muster.client import Client
 
-F = TypeVar("F", bound=Callable[..., Any])
 
 PATH = "/quota/requests"
 ON_TRUST = "The operator is behind both the request's identity and the approval's."
@@ -26,18 +26,14 @@ evidence_option = click.option(
 )
 reason_option = click.option("--reason", required=True, help="Why, for the record.")
 
-
-def _term_options(command: F) -> F:
-    for option in (
-        json_option,
-        click.option("--expires", metavar="TIME", help="A date, or how long it lasts, as in 14d."),
-        click.option("--effective", metavar="TIME", help="A date, or a duration from now."),
-        click.option("--owner", default="", help="Who answers for it. By default, you."),
-        evidence_option,
-        reason_option,
-    ):
-        command = option(command)
-    return command
+_term_options = all_of(
+    reason_option,
+    evidence_option,
+    click.option("--owner", default="", help="Who answers for it. By default, you."),
+    click.option("--effective", metavar="TIME", help="A date, or a duration from now."),
+    click.option("--expires", metavar="TIME", help="A date, or how long it lasts, as in 14d."),
+    json_option,
+)
 
 
 @click.group()
@@ -129,7 +125,6 @@ def list_requests(client: Client, team: str | None, ended_too: bool, as_json: bo
 @with_client
 def show(client: Client, number: int, as_json: bool) -> None:
     """Show a request, with its evidence and its history."""
-    from muster.formats.values import round_duration
 
     change = client.request("GET", f"{PATH}/{number}")
     if as_json:
@@ -177,14 +172,10 @@ def review(client: Client, as_json: bool) -> None:
 
 
 def _gpus(flag: str, given: tuple[str, ...]) -> dict[str, int]:
-    from muster.formats.values import parse_count, parse_pairs
-
-    try:
-        if "=+" in (text := ",".join(given)):
-            raise InvalidInput("write the number with no sign.")
-        return {gpu_class: parse_count(count) for gpu_class, count in parse_pairs(text).items()}
-    except InvalidInput as error:
-        raise InvalidInput(f"{flag}: {error}") from None
+    if "=+" in (text := ",".join(given)):
+        raise InvalidInput(f"{flag}: write the number with no sign.")
+    pairs = parsed(flag, parse_pairs, text)
+    return {gpu_class: parsed(flag, parse_count, count) for gpu_class, count in pairs.items()}
 
 
 def _file(client: Client, effective: str | None, expires: str | None, **fields: Any) -> None:

@@ -6,6 +6,7 @@ import click
 
 from muster.cli.connection import with_client
 from muster.cli.output import json_option, plain, print_json, print_table
+from muster.formats.values import round_duration
 
 if TYPE_CHECKING:
     from muster.client import Client
@@ -20,7 +21,6 @@ def shadow(client: "Client", as_json: bool) -> None:
     """Compare the waits that a server has seen with those that Muster would have given."""
     from muster.cli import simulating
     from muster.formats.history import from_history
-    from muster.formats.values import round_duration
     from muster.simulator.hindsight import hindsight
 
     answer = client.request("GET", "/export")

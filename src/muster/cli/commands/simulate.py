@@ -6,8 +6,9 @@ from pathlib import Path
 import click
 
 from muster.cli.output import json_option, plain, print_json, print_table, styled
-from muster.cli.paths import FILE, folder_argument, force_option, out_option, parsed, report_option
+from muster.cli.paths import FILE, folder_argument, force_option, out_option, report_option
 from muster.errors import InvalidInput
+from muster.formats.values import parse_positive, parse_positive_duration, parsed
 
 STRATEGY = click.Choice(["muster", "first-come", "dedicated", "plain", "kueue", "slurm"])
 
@@ -98,7 +99,6 @@ def generate(
     team's small jobs would keep another's 60-GPU job waiting, and takes only --seed.
     """
     from muster.formats.scenario_writer import write_scenario
-    from muster.formats.values import parse_positive_duration
     from muster.simulator import generate as workloads
 
     if kind == "starve" and any((gpus, teams, period, load)):
@@ -122,7 +122,6 @@ def generate(
 
 
 def _load(text: str) -> float:
-    from muster.formats.values import parse_positive
 
     number = parse_positive(text.removesuffix("%"))
     if text.endswith("%"):

@@ -9,7 +9,7 @@ import click
 
 from muster.cli.connection import with_client
 from muster.cli.output import issuer_chain, json_option, moment, note, print_json, print_table
-from muster.errors import InvalidInput
+from muster.formats.values import parse_positive_duration, parsed
 
 if TYPE_CHECKING:
     from muster.client import Client
@@ -42,12 +42,7 @@ def create(
     as_json: bool,
 ) -> None:
     """Print a new token for USER. With no arguments, it is yours, with your own role."""
-    from muster.formats.values import parse_positive_duration
-
-    try:
-        lifetime = parse_positive_duration(expires) if expires else None
-    except InvalidInput as error:
-        raise InvalidInput(f"--expires: {error}") from None
+    lifetime = parsed("--expires", parse_positive_duration, expires) if expires else None
     body = {"user": user, "role": role, "teams": teams, "lifetime": lifetime, "note": purpose}
     made = client.request("POST", "/tokens", body)
     if as_json:
@@ -90,7 +85,8 @@ def revoke(client: Client, token_id: str, as_json: bool) -> None:
     """End a token at once. The id `admin` replaces admin.token in the server's folder."""
     from urllib.parse import quote
 
-    revoked = client.request("POST", f"/tokens/{quote(token_id, safe='', errors='replace')}/revoke")
+    named = quote(token_id, safe="", errors="backslashreplace")
+    revoked = client.request("POST", f"/tokens/{named}/revoke")
     if as_json:
         print_json(revoked)
     elif token_id == "admin":

@@ -8,7 +8,9 @@ import click
 
 from muster.cli.commands.simulate import STRATEGY
 from muster.cli.output import json_option, note, plain, print_json, styled
-from muster.cli.paths import FILE, folder_argument, parsed, report_option
+from muster.cli.paths import FILE, folder_argument, report_option
+from muster.errors import InvalidInput
+from muster.formats.values import parse_duration, parsed
 
 COMPARE_RUNS, ADVISE_RUNS = 5, 3
 
@@ -145,10 +147,8 @@ def advise(
     checks the best draft on the later ones. If nothing beats the present policy, it says so.
     """
     from muster.cli import simulating
-    from muster.errors import InvalidInput
     from muster.formats.policy import dump_policy
     from muster.formats.scenario import load_scenario
-    from muster.formats.values import parse_duration
     from muster.simulator.advise import advise as draft
     from muster.simulator.advise.goal import Goal
     from muster.simulator.advise.sizing import size

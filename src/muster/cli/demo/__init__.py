@@ -141,7 +141,7 @@ class Stage:
                 if condition():
                     return
             time.sleep(0.05)
-        said = (self.folder / "server.log").read_text(errors="replace")
+        said = (self.folder / "server.log").read_text(errors="backslashreplace")
         raise MusterError(f"The demo is stuck. Its server said:\n{said[-2000:]}")
 
     def clear(self) -> None:

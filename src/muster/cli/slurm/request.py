@@ -49,10 +49,8 @@ class Reader:
         return self.options[name].value if name in self.options else ""
 
     def read(self, name: str, parse: Callable[[str], T]) -> T | None:
-        try:
-            return parse(self.text(name)) if name in self.options else None
-        except InvalidInput as error:
-            raise self.refusal(name, str(error)) from None
+        given = self.options.get(name)
+        return values.parsed(f"{given.where}--{name}", parse, given.value) if given else None
 
     def refusal(self, name: str, why: str) -> InvalidInput:
         return InvalidInput(f"{self.options[name].where}--{name}: {why}")

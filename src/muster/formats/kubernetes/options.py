@@ -9,7 +9,7 @@ from muster.errors import InvalidInput
 from muster.formats.job_options import job_fields
 from muster.formats.kubernetes.nodes import level_labels
 from muster.formats.kubernetes.objects import Metadata, PodTemplate
-from muster.formats.values import parse_bool, parse_count, quote, unknown
+from muster.formats.values import parse_bool, parse_count, parsed, quote, unknown
 from muster.policy import Policy
 
 PREFIX = "muster/"
@@ -81,10 +81,7 @@ def read_options(
         fields["restartable"] = False
     if name := written.get(NAME):
         fields["name"] = name[:253]
-    try:
-        fields["held"] = parse_bool(written.get(HOLD) or "false")
-    except InvalidInput as error:
-        raise InvalidInput(f"{HOLD}: {error}") from None
+    fields["held"] = parsed(HOLD, parse_bool, written.get(HOLD) or "false")
     for field, key in _KUEUE_LEVELS.items():
         if field not in fields and (label := written.get(KUEUE + key)):
             # A preference that cannot be expressed is dropped; a requirement never is.
@@ -124,10 +121,7 @@ def level_of(label: str, policy: Policy) -> str | None:
 
 
 def _count(written: dict[str, str], key: str) -> int:
-    try:
-        return parse_count(written[KUEUE + key]) if KUEUE + key in written else 0
-    except InvalidInput as error:
-        raise InvalidInput(f"{KUEUE}{key}: {error}") from None
+    return parsed(KUEUE + key, parse_count, written.get(KUEUE + key, "0"))
 
 
 def _priority(
