@@ -14,8 +14,10 @@ import click
 
 from muster.cli import muster
 from muster.core.api.policy.values import Mark
-from muster.formats import columns, documents, imported, job_options, policy, schema, tables
+from muster.formats import columns, documents, imported, job_options, policy, sbatch, schema, tables
 from muster.formats.kubernetes import dump
+from muster.formats.sacct import cluster
+from muster.formats.sbatch import spellings
 from muster.formats.text import MIB
 from muster.formats.values import member_name
 from muster.policy import Policy
@@ -191,13 +193,18 @@ def scenario_page():
         "A file to import": f"{imported.MAX_IMPORT_BYTES // MIB:,} MiB",
         "A kubectl dump as YAML": f"{dump.MAX_YAML_BYTES // MIB} MiB",
         "Nesting in YAML": f"{documents.MAX_DEPTH} levels",
-        "Values that YAML aliases repeat": f"{documents.MAX_ALIASED_VALUES:,}",
+        "Values that YAML aliases repeat (100 characters count as one)": (
+            f"{documents.MAX_ALIASED_VALUES:,}"
+        ),
         "Lines above a table's header": f"{tables.MAX_LINES_ABOVE_HEADER}",
         "Topology levels": f"{policy.MAX_LEVELS}",
         "GPUs on a node": f"{columns.MAX_GPUS_PER_NODE:,}",
         "Pods in a job": f"{job_options.MAX_PODS:,}",
         "Retries of a job": f"{job_options.MAX_RETRIES:,}",
         "A duration": "100 years",
+        "A script's `#SBATCH` lines": f"{sbatch.MAX_DIRECTIVE_LENGTH:,} characters in all",
+        "Hosts in a Slurm host list": f"{spellings.MAX_HOSTS:,}",
+        "The nodes of all jobs from `sacct`, added up": f"{cluster.MAX_NODES_OF_ALL_JOBS:,}",
     }
     yield table(["What", "At most"], limits.items())
 

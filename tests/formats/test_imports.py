@@ -10,7 +10,7 @@ from muster.core.api.model import PodGroup, Priority
 from muster.formats.kubernetes.dump import import_kubectl
 from muster.formats.policy import parse_policy
 from muster.formats.sacct import Assumptions, import_sacct
-from muster.formats.sacct.record import expand_hosts
+from muster.formats.sbatch.spellings import hosts
 from muster.formats.scenario_writer import write_scenario
 from muster.simulator.world import World
 from tests.formats import histories
@@ -120,17 +120,15 @@ def test_sacct_output_that_cannot_be_used_is_explained(saved, text, says):
         import_sacct(saved(text), Assumptions())
 
 
-def test_host_lists_are_expanded_within_a_limit():
-    assert expand_hosts("a[08-10,3],b,r[1-2]n[1]") == [
-        "a08",
-        "a09",
-        "a10",
-        "a3",
-        "b",
-        "r1n1",
-        "r2n1",
-    ]
-    assert expand_hosts("a[0-99999]b[0-99999]") == expand_hosts("a[1-") == []
+def test_host_lists_are_expanded_within_a_limit(saved):
+    assert hosts("a[08-10,3],b,r[1-2]n[1]") == ["a08", "a09", "a10", "a3", "b", "r1n1", "r2n1"]
+    for unusable in "a[0-99999]b[0-99999]", "a[1-":
+        scenario, _ = import_sacct(saved(SACCT.replace("g[01-02]", unusable)), Assumptions())
+        assert {node.name.partition("-")[0] for node in scenario.nodes} <= {
+            "g02",
+            "unnamed1",
+            "unnamed2",
+        }
 
 
 def test_a_kubectl_dump_becomes_a_scenario(saved, tmp_path):

@@ -93,6 +93,7 @@ class _Composer:
         self.size += 1
         self.reach(depth, line)
         if isinstance(event, events.ScalarEvent):
+            self.size += len(event.value) // 100  # A long text costs as much as many values.
             bare = not event.style and event.tag is None
             empty = bare and event.value in ("", "~", "null", "Null", "NULL")
             node = DocumentNode(None if empty else event.value, line, bare)

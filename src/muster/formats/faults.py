@@ -6,6 +6,7 @@ from pathlib import Path
 
 from muster.errors import InvalidInput
 from muster.formats import values
+from muster.formats.columns import UNIX_TIMES_FROM
 from muster.formats.scenario import Outage, merge_outages
 from muster.formats.tables import Column, Table, squash
 
@@ -43,7 +44,8 @@ def read_faults(path: Path) -> list[Outage]:
         open_faults[node] = max(0, open_faults[node] - closes)
         if not open_faults[node]:
             outages.append(Outage(node, since.pop(node), when))
-    return outages + [Outage(node, start, max(events)[0]) for node, start in since.items()]
+    end = max(events)[0]
+    return outages + [Outage(node, start, end) for node, start in since.items()]
 
 
 def lay_over(
@@ -69,4 +71,6 @@ def lay_over(
         if fault.end > start
         for began in [max(0, round(fault.start - start))]
     ]
+    if any(outage.end >= UNIX_TIMES_FROM for outage in outages):
+        raise InvalidInput("The log goes on for over 30 years after day 0. Give --from-day.")
     return merge_outages(outages)

@@ -184,12 +184,10 @@ def state_names(words: Iterable[str]) -> set[str]:
 
 def parse_ids(words: Iterable[str]) -> list[str]:
     """From lists such as `7,8_2,9_[1-3,5]`."""
-    ids = []
-    for word in spellings.items(" ".join(words)):
+    for word in spellings.items(text := " ".join(words)):
         if not re.fullmatch(r"[0-9]{1,10}(_([0-9]+|\*|\[[-0-9,%]+\]))?", word):
             raise InvalidInput(f"Invalid job id {word}")
-        ids += spellings.hosts(re.sub("%[0-9]*|_[*]", "", word))
-    return ids
+    return spellings.hosts(re.sub("%[0-9]*|_[*]", "", text))
 
 
 def own_ids(client: Client, job: str) -> list[str]:

@@ -15,6 +15,7 @@ from muster.client.submission import inherited_environment
 from muster.errors import InvalidInput
 from muster.formats import values
 from muster.formats.arrays import parse_array
+from muster.formats.job_options import MAX_PODS
 from muster.formats.sbatch import spellings
 from muster.formats.sbatch.options import HARMLESS, IMPOSSIBLE, Options
 
@@ -34,6 +35,7 @@ _REPLACED_BY = {
     "time": ("time_limit",),
     **dict.fromkeys(("mem", "mem-per-cpu", "mem-per-gpu"), ("memory",)),
 }
+_OF_GPUS = ("gpus", "gpus-per-node", "gres", "gpus-per-task")
 _PER_NODE = ("gpus-per-node", "gres", "ntasks-per-node")
 
 
@@ -80,6 +82,8 @@ class Reader:
                 "ntasks", f"with {per_node} on each they need several nodes, and {why}."
             )
         self.nodes = min(self.nodes, tasks or self.nodes, most or self.nodes)
+        if self.nodes > MAX_PODS:
+            raise InvalidInput(f"{self.nodes:,} nodes are over the limit of {MAX_PODS:,} in a job.")
         return tasks or (per_node and per_node * self.nodes)
 
     def gpus(self, tasks: int) -> tuple[str, int] | None:
@@ -191,7 +195,7 @@ class Request(Reader):
         if "gpu_class" in self.given:
             return list(values.parse_names(self.given["gpu_class"]))
         if kind and not site.classes_called(kind):
-            name = next(name for name in self.options if kind in self.text(name).split(":"))
+            name = next(name for name in _OF_GPUS if kind in self.text(name))
             raise self.refusal(name, f"there is no GPU of type {kind}. Choose from: {choices}.")
         allowed = [each for each in allowed if not kind or each in site.classes_called(kind)]
         for any_of in filter(None, re.split("[&,]", self.text("constraint"))):
@@ -307,7 +311,7 @@ class Request(Reader):
         after: dict[str, list[str]] = {"afterok": [], "afterany": []}
         if "?" in self.text("dependency"):
             raise self.refusal("dependency", "Muster waits for all of them, so write , for ?.")
-        for item in self._list("dependency"):
+        for item in dict.fromkeys(self._list("dependency")):
             kind, *ids = ("afterany:" + item if item[0].isdecimal() else item).split(":")
             if kind == "singleton":
                 name, user = self.given.get("name", self.flags["name"]), jobs.me(self.client)

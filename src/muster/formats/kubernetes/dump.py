@@ -33,7 +33,7 @@ from muster.formats.kubernetes.requests import (
 )
 from muster.formats.scenario import Scenario, ScenarioJob
 from muster.formats.text import MIB, decode_json, read_text
-from muster.formats.values import MAX_SECONDS, quote
+from muster.formats.values import MAX_COUNT, MAX_SECONDS, quote
 from muster.policy import Policy
 from muster.policy.kubernetes import Kubernetes
 
@@ -64,8 +64,7 @@ def import_kubectl(paths: Sequence[Path], policy: Policy | None) -> tuple[Scenar
             replayed.append(reader.read(name, job))
         except Skip as skip:
             account.skip(f"Job {name}", skip)
-        except (InvalidInput, TypeError, AttributeError) as error:
-            # Affinities and tolerations are free-form JSON, which an edited dump can break.
+        except InvalidInput as error:
             account.skip(f"Job {name}", Skip(_UNREADABLE, str(error)))
     require_jobs(replayed, account, source)
     healthy = [
@@ -143,6 +142,8 @@ def _cluster(nodes: dict[str, Node], policy: Policy, account: ImportAccount) -> 
             parts = [
                 part for part in node_specs(node, policy) if 0 < part.gpus <= MAX_GPUS_PER_NODE
             ]
+            for part in parts:
+                _require_in_range(part.pods, part.cpu_millis, part.memory_bytes)
         except InvalidInput as error:
             account.skip(f"Node {name}", Skip(_UNREADABLE, str(error)))
             continue
@@ -159,6 +160,13 @@ def _cluster(nodes: dict[str, Node], policy: Policy, account: ImportAccount) -> 
             for part in parts
         )
     return cluster
+
+
+def _require_in_range(count: int | None, cpu_millis: int | None, memory_bytes: int | None) -> None:
+    """That of a scenario's tables."""
+    limits = (count, MAX_COUNT), (cpu_millis, 1000 * MAX_COUNT), (memory_bytes, 2**62 - 1)
+    if not all(0 <= (amount or 0) <= most for amount, most in limits):
+        raise InvalidInput("an amount of a resource is negative or too large.")
 
 
 class _JobReader:
@@ -187,10 +195,12 @@ class _JobReader:
         fields = read_options(metadata, [template], policy)
         where = pod_filter(template.spec, resources[0], policy.kubernetes)
         fields.setdefault("classes", self.classes_for(where))
-        fields.setdefault("time_limit", job.spec.active_deadline_seconds or None)
+        if 0 < (job.spec.active_deadline_seconds or 0) <= MAX_SECONDS:  # More means never.
+            fields.setdefault("time_limit", job.spec.active_deadline_seconds)
         for key in ("after_ok", "after_any"):
             fields[key] = tuple(f"{metadata.namespace}/{other}" for other in fields.get(key, ()))
         takes = as_resources(request, patterns)
+        _require_in_range(takes.gpus, takes.cpu_millis, takes.memory_bytes)
         group = PodGroup(
             pods=pods, gpus=takes.gpus, cpu_millis=takes.cpu_millis, memory_bytes=takes.memory_bytes
         )

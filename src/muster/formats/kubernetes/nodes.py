@@ -46,6 +46,7 @@ LEVEL_LABELS = {
 """The labels that serve for a level of this name when a node has no `muster/LEVEL`."""
 
 _AWS_MEMORY = ("karpenter.k8s.aws/instance-gpu-memory", "eks.amazonaws.com/instance-gpu-memory")
+_SIZE = re.compile("[0-9]{1,9}")
 _MEMORY_LABELS = ("nvidia.com/gpu.memory", *_AWS_MEMORY)
 # Taints that say how a node is now, not whom it is for. They must never get a job rejected.
 _PASSING_TAINTS = (
@@ -233,7 +234,7 @@ def _product(labels: dict[str, str], policy: Policy) -> str:
     product = _product_name(labels)
     mib = next(filter(None, map(labels.get, _AWS_MEMORY)), "")
     # AWS gives both sizes one name. A policy whose quotas are in that name keeps it.
-    if product in SOLD_IN_TWO_SIZES and mib.isdecimal():
+    if product in SOLD_IN_TWO_SIZES and _SIZE.fullmatch(mib):
         quotas = (q for team in policy.teams.values() for q in (team.guarantee, team.ceiling))
         product += "" if any(product in q for q in quotas) else f"-{round(int(mib) / 1024)}gb"
     shared = labels.get(_DETECTED, "").lower().endswith("-shared")
@@ -253,8 +254,8 @@ def _product_name(labels: dict[str, str]) -> str:
 def _gpu_memory(labels: dict[str, str], resource: str) -> int | None:
     sliced = _short(resource).startswith("mig-")
     for label in (f"{resource}.memory", *(() if sliced else _MEMORY_LABELS)):
-        if labels.get(label, "").isdecimal():
+        if _SIZE.fullmatch(labels.get(label, "")):
             return int(labels[label])
     named = resource if sliced else _product_name(labels)
-    sizes = re.findall(r"(\d+)gb", named)
+    sizes = re.findall("(?<![0-9])([0-9]{1,5})gb", named)
     return int(sizes[-1]) * 1024 if sizes else None

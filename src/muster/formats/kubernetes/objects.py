@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, convert
 
 Json = dict[str, Any]
 Quantities = dict[str, str | int | float]
@@ -140,9 +140,50 @@ class PodSpec(Part):
     volumes: tuple[Volume, ...] = ()
 
 
+class _Expression(Part):
+    key: str = ""
+    operator: str = ""
+    values: list[str] | None = None
+
+
+class _Selector(Part):
+    match_labels: dict[str, str] | None = None
+    match_expressions: list[_Expression] | None = None
+    match_fields: list[_Expression] | None = None
+
+
+class _Terms(Part):
+    node_selector_terms: list[_Selector] | None = None  # Of a node affinity.
+    label_selector: _Selector | None = None  # Of a pod affinity.
+
+
+class _NodeAffinity(Part):
+    required_during_scheduling_ignored_during_execution: _Terms | None = None
+
+
+class _PodAffinity(Part):
+    required_during_scheduling_ignored_during_execution: list[_Terms] | None = None
+
+
+class _Affinity(Part):
+    node_affinity: _NodeAffinity | None = None
+    pod_anti_affinity: _PodAffinity | None = None
+
+
+class _Placing(Part):
+    """The shape of what a PodSpec keeps as JSON, so that it can be written back whole."""
+
+    affinity: _Affinity | None
+    tolerations: tuple[dict[str, str | int | None], ...]
+
+
 class PodTemplate(Part):
     spec: PodSpec
     metadata: Metadata | None = None
+
+    def __post_init__(self) -> None:
+        """The API server checks a pod, but not a template in a custom resource with no schema."""
+        convert(self.spec, _Placing, from_attributes=True)
 
 
 class Exit(Part):

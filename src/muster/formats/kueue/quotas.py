@@ -3,7 +3,8 @@
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from muster.core.api.policy.teams import Team, lineage
+from muster.core.api.policy.teams import Team, check_nesting, lineage
+from muster.errors import InvalidInput
 from muster.formats.fields import Field
 from muster.formats.kubernetes.nodes import CLASS_LABEL
 from muster.formats.kubernetes.requests import GPU_RESOURCE
@@ -12,6 +13,7 @@ from muster.formats.kueue.objects import count
 from muster.formats.schema import to_data
 from muster.policy.kubernetes import Kubernetes, Toleration
 
+_MOST_CEILINGS = 250_000
 _EVERY_NODE = {"kubernetes.io/os": "linux"}
 
 
@@ -50,6 +52,13 @@ def _set_limits(
     draft: Draft, quotas: dict[str, dict[str, FlavorQuota]], classes: list[str]
 ) -> None:
     tree = {name: Team(parent=team.get("parent", "")) for name, team in draft.teams.items()}
+    if len(classes) * max(len(tree), len(classes)) > _MOST_CEILINGS:
+        sizes = f"{len(tree):,} queues and cohorts with {len(classes):,} classes of GPU"
+        raise InvalidInput(f"the translated policy: {sizes} would be larger than a policy may be.")
+    try:
+        check_nesting(tree)
+    except ValueError as error:
+        raise InvalidInput(f"the translated policy: {error}") from None
     nominal: dict[str, Counter[str]] = defaultdict(Counter)  # With that of the teams under each.
     for name, own in quotas.items():
         for above in lineage(tree, name):

@@ -10,23 +10,33 @@ from itertools import accumulate
 from muster.core.api.model import NodeSpec
 from muster.errors import InvalidInput
 from muster.formats.columns import MAX_GPUS_PER_NODE
-from muster.formats.sacct.record import Record, expand_hosts
+from muster.formats.sacct.record import Record
+from muster.formats.sbatch import spellings
 
 MAX_NODES = 200_000
+MAX_NODES_OF_ALL_JOBS = 50_000_000
 
+_NODE_LIST = re.compile(r"[][\w.,-]+")
 Use = tuple[float, float, int]  # Start, end and GPUs.
 
 
 def infer_cluster(records: Sequence[Record], untyped: str) -> tuple[list[NodeSpec], list[str]]:
     """The nodes, and each record's class: its GPUs' type, or else that seen on its first node."""
-    hosts_of = lru_cache(4096)(expand_hosts)
-    types = {host: r.gpu_type for r in records if r.gpu_type for host in hosts_of(r.node_list)}
+    if sum(record.nodes for record in records) > MAX_NODES_OF_ALL_JOBS:
+        raise InvalidInput(
+            f"These jobs' nodes add up to over the limit of {MAX_NODES_OF_ALL_JOBS:,}. "
+            "Import a shorter period."
+        )
+    types: dict[str, str] = {}
+    for record in (record for record in records if record.gpu_type):
+        types |= dict.fromkeys(_hosts(record.node_list, record.nodes), record.gpu_type)
+        _require_few(len(types))
     classes = []
     on_host: dict[str, dict[str, list[Use]]] = defaultdict(lambda: defaultdict(list))
     in_class: dict[str, list[Use]] = defaultdict(list)
     widest: Counter[str] = Counter()
     for record in records:
-        hosts, start = hosts_of(record.node_list), record.start or 0
+        hosts, start = _hosts(record.node_list, record.nodes), record.start or 0
         gpu_class = record.gpu_type or types.get(hosts[0] if hosts else "", untyped)
         classes.append(gpu_class := re.sub(r"[\s,;|]+", "-", gpu_class))
         end, per_node = start + max(record.elapsed or 0, 0.5), -(-record.gpus // record.nodes)
@@ -47,6 +57,15 @@ def infer_cluster(records: Sequence[Record], untyped: str) -> tuple[list[NodeSpe
             )
             nodes.append(NodeSpec(name=name, gpu_class=gpu_class, gpus=gpus))
     return nodes, classes
+
+
+@lru_cache(64)
+def _hosts(node_list: str, nodes: int) -> list[str]:
+    """None, if the list is malformed or names more than the job had."""
+    try:
+        return spellings.hosts(node_list, nodes) if _NODE_LIST.fullmatch(node_list) else []
+    except InvalidInput:
+        return []
 
 
 def _sizes(uses: dict[str, list[Use]], widest: int, peak: int) -> dict[str, int]:

@@ -22,12 +22,15 @@ _NEEDED = (
 _FREE_TEXT = ("constraints", "submitline", "jobname", "comment", "admincomment", "workdir")
 _NO_VALUE = {"", "unknown", "none", "unlimited", "partition_limit", "invalid", "infinite", "n/a"}
 _MAX_LINES_IN_A_ROW = 200
+_MAX_FIELDS = 300  # sacct has about 120.
 
 
 def read_text_form(text: str, source: str) -> Iterator[tuple[str, Record | Skip]]:
     lines = text.split("\n")
     at, header, rows = _split(lines, source)
     names = [squash(name) for name in header]
+    if len(header) > _MAX_FIELDS:
+        raise InvalidInput(f"{source}, line {at + 1}: over the limit of {_MAX_FIELDS} fields.")
     for choices in _NEEDED:
         if not any(choice.lower() in names for choice in choices):
             problem = f"the field {' or '.join(choices)} is missing"
@@ -96,7 +99,7 @@ def _fitted(names: list[str], cells: list[str]) -> Record:
             if not extra:
                 raise
     readings = set()
-    for at in (at for at, name in enumerate(names) if name in _FREE_TEXT):
+    for at in (names.index(name) for name in _FREE_TEXT if name in names):
         try:
             readings.add(
                 _record(dict(zip(names, cells[: at + 1] + cells[at + 1 + extra :], strict=True)))

@@ -9,6 +9,8 @@ from muster.formats.sbatch.options import SBATCH, Options, parse
 from muster.formats.values import quote
 
 MAX_SCRIPT_BYTES = 4 * 2**20  # As in Slurm.
+MAX_DIRECTIVE_LENGTH = 2**17  # Of all of a script's, in characters.
+_MOST_WARNINGS = 20
 
 
 class Script(NamedTuple):
@@ -26,7 +28,7 @@ def has_directives(text: str) -> bool:
     """Also of a script that was saved as UTF-16, so that `read_script` can say so."""
     if "\0" in text[:100] and not re.match(r"\W{0,2}#!", text := text.replace("\0", "")):
         return False
-    return bool(re.search(r"(?mi)(^|\r)[^\S\n]*#SBATCH\b", text))
+    return bool(re.search(r"(?mi)(^|\r)[^\S\r\n]*#SBATCH\b", text))
 
 
 def read_script(data: bytes, source: str) -> Script:
@@ -45,12 +47,15 @@ def read_script(data: bytes, source: str) -> Script:
         )
     options: Options = {}
     warnings = []
-    first_command = 0
+    first_command, room = 0, MAX_DIRECTIVE_LENGTH
     for number, line in enumerate(text.split("\n"), 1):
         where = f"{source}, line {number}"
         if line.strip() and not line.lstrip().startswith("#"):
             first_command = first_command or number
         elif line.startswith("#SBATCH") and not first_command:
+            if (room := room - len(line)) < 0:
+                limit = f"the limit of {MAX_DIRECTIVE_LENGTH:,} characters"
+                raise InvalidInput(f"{where}: the #SBATCH lines are longer than {limit}.")
             options |= _directive(line.removeprefix("#SBATCH"), where)
         elif line.startswith("#SBATCH"):
             warnings.append(
@@ -58,7 +63,7 @@ def read_script(data: bytes, source: str) -> Script:
             )
         elif re.match(r"(?i)\s*#SBATCH\b|#(PBS|BSUB) ", line) and not first_command:
             warnings.append(f"{where} is not read: a directive starts its line with #SBATCH.")
-    return Script(text, options, warnings)
+    return Script(text, options, warnings[:_MOST_WARNINGS])
 
 
 def _directive(line: str, where: str) -> Options:

@@ -6,9 +6,10 @@ import re
 from datetime import datetime, timedelta
 
 from muster.errors import InvalidInput
-from muster.formats.values import quote
+from muster.formats.values import MAX_SECONDS, quote
 
-MAX_HOSTS = 65_536
+MAX_HOSTS = 100_000
+_LONGEST_HOST = 253
 _NAMED_HOURS = {"midnight": 0, "elevenses": 11, "noon": 12, "fika": 15, "teatime": 16}
 _UNITS = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86400, "weeks": 604800}
 
@@ -74,7 +75,9 @@ def moment(text: str, now: float, *, future: bool) -> float:
     if found := re.fullmatch(r"now(?:([+-][0-9]{1,9}) *([a-z]*))?", lower):
         for name, seconds in _UNITS.items():
             if name.startswith(found[2] or "s"):
-                return now + int(found[1] or 0) * seconds
+                if abs(offset := int(found[1] or 0) * seconds) > MAX_SECONDS:
+                    raise InvalidInput(f"{quote(text)} is more than 100 years from now.")
+                return now + offset
     today = datetime.fromtimestamp(now).replace(hour=0, minute=0, second=0, microsecond=0)
     if lower in ("today", "tomorrow"):
         return (today + timedelta(days=lower == "tomorrow")).timestamp()
@@ -106,17 +109,22 @@ def items(text: str) -> list[str]:
     return re.findall(r"(?:[^,\s\[]|\[[^\]]*\]?)+", text)
 
 
-def hosts(text: str) -> list[str]:
+def hosts(text: str, most: int = MAX_HOSTS) -> list[str]:
     """The names in `a,gpu[01-03,7]`."""
     names: list[str] = []
     for item in items(text):
-        choices = [
-            _numbers(part) if part.startswith("[") else [part]
-            for part in re.split(r"(\[[^\]]*\]?)", item)
-        ]
-        if len(names) + math.prod(map(len, choices)) > MAX_HOSTS:
-            raise InvalidInput(f"{quote(text)} names over {MAX_HOSTS:,} hosts.")
-        names += map("".join, itertools.product(*choices))
+        # Each name is a choice from every part. Sizes are checked before anything is spelled out.
+        size, length, parts = 1, 0, []
+        for part in filter(None, re.split(r"(\[[^\]]*\]?)", item)):
+            spans = _spans(part) if part[0] == "[" else []
+            size *= sum(len(span) for span, _ in spans) or 1
+            length += max((width for _, width in spans), default=len(part))
+            if len(names) + size > most:
+                raise InvalidInput(f"{quote(text)} names over {most:,} hosts.")
+            if length > _LONGEST_HOST:
+                raise InvalidInput(f"{quote(item)} is longer than a host's name can be.")
+            parts.append([f"{n:0{width}}" for span, width in spans for n in span] or [part])
+        names += map("".join, itertools.product(*parts))
     return names
 
 
@@ -139,15 +147,13 @@ def counts(numbers: list[int]) -> str:
     return ",".join(f"{number}(x{times})" if times > 1 else str(number) for number, times in runs)
 
 
-def _numbers(ranges: str) -> list[str]:
-    numbers: list[str] = []
-    for part in ranges[1:].removesuffix("]").split(","):
-        first, _, last = part.partition("-")
-        span = range(count(first), count(last or first) + 1)
-        if not span or not ranges.endswith("]") or len(numbers) + len(span) > MAX_HOSTS:
-            raise InvalidInput(f"{quote(ranges)} is not a range of hosts; write [1-4,7].")
-        numbers += (str(number).zfill(len(first)) for number in span)
-    return numbers
+def _spans(ranges: str) -> list[tuple[range, int]]:
+    """Those in `[01-03,7]`, each with its least number of digits."""
+    ends = [part.partition("-") for part in ranges[1:].removesuffix("]").split(",")]
+    spans = [(range(count(first), count(last or first) + 1), len(first)) for first, _, last in ends]
+    if not (ranges.endswith("]") and all(span for span, _ in spans)):
+        raise InvalidInput(f"{quote(ranges)} is not a range of hosts; write [1-4,7].")
+    return spans
 
 
 def ranges(numbers: list[int], width: int = 0) -> str:

@@ -110,14 +110,23 @@ class PyTorchJobKind(CustomKind):
             group.once = True
         workers = [group for group in workload.groups if group.name.endswith(".Worker")]
         others = [group for group in workload.groups if group not in workers]
-        if workers and value_at(document, "spec.elasticPolicy"):
+        if workers and (policy := typed_at(document, "spec.elasticPolicy", dict)):
+            status = typed_at(document, "status.replicaStatuses.Worker", dict)
             workload.groups, masters = (*others, *workers), sum(group.pods for group in others)
             sizes = workload.metadata, workers[0].pods, masters
-            workload.stretch(lambda: elastic.of_pytorch_job(document, *sizes))
+            workload.stretch(lambda: elastic.of_pytorch_job(policy, status, *sizes))
 
 
 def value_at(document: Any, path: str) -> Any:
     return next((value for _, value in _find(document, path.split("."))), None)
+
+
+def typed_at(document: Any, path: str, kind: Any) -> Any:
+    """A text, a list or a mapping, which is empty if it is absent."""
+    try:
+        return msgspec.convert(value_at(document, path) or kind(), kind)
+    except msgspec.ValidationError as error:
+        raise InvalidInput(f"{path}: {error}.") from None
 
 
 def count_at(document: Any, path: str, default: int = 1) -> int:

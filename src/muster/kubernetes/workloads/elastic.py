@@ -5,7 +5,7 @@ from msgspec import Struct
 from muster.errors import InvalidInput
 from muster.formats.kubernetes.objects import Job, Json, Metadata
 from muster.formats.kubernetes.options import KUEUE, MIN_PODS
-from muster.formats.values import parse_count
+from muster.formats.values import parse_count, parsed
 from muster.kubernetes import marks
 
 SIZE = marks.PREFIX + "size"
@@ -38,10 +38,7 @@ def of_job(job: Job) -> Elasticity | None:
     if not (key := next((key for key in _LEAST if key in written), None)):
         return None
     most = _owners_count(job.metadata, spec.parallelism)
-    try:
-        least = parse_count(written[key])
-    except InvalidInput as error:
-        raise InvalidInput(f"{key}: {error}") from None
+    least = parsed(key, parse_count, written[key])
     if not least:
         raise InvalidInput(f"{key}: give the fewest pods that the Job can run with, 1 or more.")
     in_step = written.get(_IN_STEP, "").lower() in ("true", "t", "1")
@@ -67,17 +64,15 @@ def of_job(job: Job) -> Elasticity | None:
 
 
 def of_pytorch_job(
-    document: Json, metadata: Metadata, workers: int, others: int
+    policy: Json, status: Json, metadata: Metadata, workers: int, others: int
 ) -> Elasticity | None:
     """The policy's sizes go to torchrun, which counts a master among them."""
-    policy = document["spec"].get("elasticPolicy") or {}
     least, most = policy.get("minReplicas"), policy.get("maxReplicas")
     # With metrics, a HorizontalPodAutoscaler sets the size.
     if type(least) is not int or type(most) is not int or least == most or policy.get("metrics"):
         return None
     if not 0 < least < most:
         raise InvalidInput("spec.elasticPolicy: minReplicas must be from 1 to maxReplicas.")
-    status = ((document.get("status") or {}).get("replicaStatuses") or {}).get("Worker") or {}
     least, most, finishing = max(1, least - others), max(1, most - others), status.get("succeeded")
     return Elasticity(
         least=least,

@@ -4,7 +4,7 @@ from typing import Any
 
 from muster.formats.kubernetes.objects import Json, Pod
 from muster.formats.kubernetes.requests import template_request
-from muster.kubernetes.workloads.custom import CustomKind, count_at, value_at
+from muster.kubernetes.workloads.custom import CustomKind, count_at, typed_at, value_at
 from muster.kubernetes.workloads.kind import INDEX_LABEL, KubeWorkload, WorkloadGroup, number
 from muster.policy.kubernetes import Pods, WorkloadKind
 
@@ -37,9 +37,9 @@ class JobSetKind(CustomKind):
         """A stage that begins only once others are complete takes over their places."""
         restarts = value_at(document, "spec.failurePolicy")
         after: dict[str, set[str]] = {}
-        for item in value_at(document, "spec.replicatedJobs") or ():
+        for item in typed_at(document, "spec.replicatedJobs", list):
             own = after[str(value_at(item, "name"))] = set()
-            for other in value_at(item, "dependsOn") or ():
+            for other in typed_at(item, "dependsOn", list):
                 own |= after.get(name := str(value_at(other, "name")), set())
                 own |= {name} if value_at(other, "status") == "Complete" else set()
         groups: list[WorkloadGroup] = []

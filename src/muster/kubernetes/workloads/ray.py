@@ -9,7 +9,7 @@ import msgspec
 from muster.core.api.lifecycle import JobState
 from muster.formats.kubernetes.objects import Container, Json, Pod, PodTemplate, Requirements
 from muster.kubernetes import marks
-from muster.kubernetes.workloads.custom import CustomKind, count_at, value_at
+from muster.kubernetes.workloads.custom import CustomKind, count_at, typed_at, value_at
 from muster.kubernetes.workloads.kind import KubeWorkload, WorkloadGroup
 from muster.kubernetes.workloads.pods import PodKind
 from muster.policy.kubernetes import Pods, WorkloadKind
@@ -42,7 +42,7 @@ class RayKind(CustomKind):
         cluster = value_at(document, self._cluster)
         workload.autoscales = value_at(cluster, "enableInTreeAutoscaling") is True
         groups = {group.name: group for group in workload.groups}
-        for index, item in enumerate(value_at(cluster, "workerGroupSpecs") or ()):
+        for index, item in enumerate(typed_at(cluster, "workerGroupSpecs", list)):
             if group := groups.get(f"workerGroupSpecs.{index}"):
                 group.pods_per_job = count_at(item, "numOfHosts") or 1
                 group.pods = _replicas(item, workload.autoscales) * group.pods_per_job

@@ -15,7 +15,7 @@ from muster.formats.kubernetes.objects import (
 from muster.formats.values import format_timestamp
 from muster.kubernetes import marks
 from muster.kubernetes.connection.api import JSON_PATCH
-from muster.kubernetes.workloads.custom import count_at, value_at
+from muster.kubernetes.workloads.custom import count_at, typed_at, value_at
 from muster.kubernetes.workloads.jobset import SHAPE, JobSetKind
 from muster.kubernetes.workloads.kind import KubeWorkload, WorkloadGroup, Write, put, unsuspend
 from muster.kubernetes.workloads.parents import Parents
@@ -43,9 +43,10 @@ class TrainJobKind(JobSetKind):
 
     def refine(self, workload: KubeWorkload, document: Json) -> None:
         spec, metadata = value_at(document, "spec"), workload.metadata
-        workload.overrides = {field: value_at(spec, field) or [] for field in _FIELDS}
-        kind = value_at(spec, "runtimeRef.kind") or "ClusterTrainingRuntime"
-        runtime = self._parents.runtime(kind, metadata.namespace, value_at(spec, "runtimeRef.name"))
+        workload.overrides = {field: typed_at(spec, field, list[Json]) for field in _FIELDS}
+        kind = typed_at(spec, "runtimeRef.kind", str) or "ClusterTrainingRuntime"
+        name = typed_at(spec, "runtimeRef.name", str)
+        runtime = self._parents.runtime(kind, metadata.namespace, name)
         workload.groups = (_estimate(value_at(spec, "trainer"), runtime, _is_gated(workload)),)
         workload.problem = "Kubeflow Trainer has not made its JobSet. Is Trainer running?"
         workload.held = marks.USER in metadata.annotations
@@ -101,7 +102,7 @@ def _estimate(trainer: Any, runtime: Json | None, gated: bool) -> WorkloadGroup:
             if container.get("name") == "node":
                 limits |= value_at(container, "resources.limits") or {}
                 claims = value_at(job, "template.spec.template.spec.resourceClaims") or ()
-    limits |= value_at(trainer, "resourcesPerNode.limits") or {}
+    limits |= typed_at(trainer, "resourcesPerNode.limits", dict)
     devices = {"limits": {name: amount for name, amount in limits.items() if "/" in name}}
     spec = {
         "containers": [{"image": value_at(trainer, "image") or "", "resources": devices}],

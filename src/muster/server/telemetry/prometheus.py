@@ -65,14 +65,23 @@ async def query(telemetry: Telemetry, promql: str) -> list[Series]:
     except (aiohttp.ClientError, OSError, ValueError) as error:
         raise MusterError(f"{address} cannot be reached ({type(error).__name__}).") from None
     try:
+        return read_answer(body)
+    except MusterError as error:
+        raise MusterError(f"{address} answered with status {status}: {error}") from None
+
+
+def read_answer(body: bytes) -> list[Series]:
+    """Leaves out series whose value is NaN or infinite."""
+    try:
         answer = msgspec.json.decode(body, type=_Answer)
         # A warning can mean a partial answer, in which a busy moment may be missing.
         if answer.data and not answer.warnings:
-            return [(sample.metric, float(sample.value[1])) for sample in answer.data.result]
+            series = [(sample.metric, float(sample.value[1])) for sample in answer.data.result]
+            return [(labels, value) for labels, value in series if math.isfinite(value)]
         problem = answer.error or "; ".join(answer.warnings)
-    except ValueError:
-        problem = "not an answer of Prometheus's"
-    raise MusterError(f"{address} answered with status {status}: {problem[:300]}.")
+    except (ValueError, RecursionError):
+        problem = ""
+    raise MusterError(problem[:300] + "." if problem else "not an answer of Prometheus's.")
 
 
 def node_of(labels: dict[str, str]) -> str:
