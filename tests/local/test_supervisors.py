@@ -3,11 +3,14 @@
 import contextlib
 import os
 import signal
+import subprocess
 import sys
 
 import psutil
 import pytest
+from msgspec.structs import replace
 
+from muster.local.records import RunFolder
 from tests.local.harness import QUICK, TWO_TEAMS, alive, hold, until
 
 # It has no parent, session, environment or open file by which to tell whose it is.
@@ -130,3 +133,14 @@ def test_a_supervisor_that_goes_on_to_another_run_carries_nothing_over(lab):
     logs = [lab.log(job["id"]).splitlines() for job in jobs]
     assert len({log[-1] for log in logs}) == 3
     assert all(log[2:-1] == ["0", "1", "2", "3"] for log in logs)
+
+
+def test_a_server_that_was_started_before_an_upgrade_can_still_start_supervisors(lab, tmp_path):
+    lab.logged(job := lab.submit("echo up; sleep 600"))
+    (running,) = lab.folder.glob(f"state/runs/{job}.*")
+    changes = {"command": ("false",), "mailbox": str(tmp_path / "mailbox"), "mark": 0}
+    (folder := RunFolder(tmp_path / "run")).create(replace(RunFolder(running).plan(), **changes))
+    with open(folder.orders, "r+b", buffering=0) as pipe:
+        words = ["-Pm", "muster.local.supervisor", folder.path, str(pipe.fileno())]
+        subprocess.run([sys.executable, *words], pass_fds=[pipe.fileno()], check=True)
+    assert (folder.status().exit_code, folder.status().done) == (1, True)

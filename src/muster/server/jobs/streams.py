@@ -32,8 +32,7 @@ class Streams:
 
     def _check(self, user: str, connections: int) -> None:
         limits, files = self._engine.policy.server.limits, descriptors.limit()
-        own = f"{user} is already reading logs or waiting for jobs {self._open[user]:,} times"
-        total = f"Clients are already reading logs or waiting for jobs {self._open.total():,} times"
+        own, total = (f"from {user}", self._open[user]), ("in all", self._open.total())
         for_files = f"raise the server's limit of {files:,} open files (ulimit -n)"
         if self._open[user] >= limits.streams_per_user:
             full, remedy = own, "raise server.limits.streams_per_user in the policy"
@@ -45,4 +44,7 @@ class Streams:
             full, remedy = total, for_files
         else:
             return
-        raise TooManyStreams(f"{full} at once, which is the limit. Close some, or {remedy}.")
+        raise TooManyStreams(
+            f"Too many requests are reading logs or waiting for jobs: {full[1]:,} {full[0]}. "
+            f"Close some, or {remedy}."
+        )
