@@ -12,7 +12,7 @@ from muster.core.api.events import JobSubmitted, PodsGone
 from muster.core.api.lifecycle import JobState
 from muster.errors import InvalidInput
 from muster.server import tokens, upkeep
-from muster.server.api import allowances, bodies
+from muster.server.api import allowances, measuring
 from muster.server.governance import quota_requests
 from muster.server.jobs import submission
 from muster.server.routes import drains
@@ -63,6 +63,8 @@ async def test_input_past_a_limit_is_refused_briefly_and_nothing_is_stored(serve
         ("/drain", {"nodes": ["n1"] * 20_001}, "20,000 items"),
         ("/drain", {"nodes": ["n*"] * 101}, "100 patterns"),
         ("/unquarantine", {"nodes": ["n1"] * 20_001}, "20,000 items"),
+        ("/pause?" + "a=1&" * 2000, {}, "2,000 parameters"),
+        ("/pause?" + "&".join(map(str, range(33))), {}, "32 different parameters"),
         (f"/tokens/{'x' * 50_000}/revoke", {}, "There is no token"),
     ]
     watched = "submissions", "arrays", "jobs", "tokens", "audit"
@@ -91,9 +93,9 @@ async def test_real_use_is_within_the_limits(server):
 @given(st.lists(st.text('\\",:[]{}é\n')), st.booleans())
 def test_what_is_inside_a_text_is_not_counted(texts, ascii_only):
     body = json.dumps(texts, ensure_ascii=ascii_only).encode()
-    assert bodies.weigh(body) == len(body) + max(len(texts) - 1, 0) * bodies.VALUE_BYTES
+    assert measuring.weigh(body) == len(body) + max(len(texts) - 1, 0) * measuring.VALUE_BYTES
     with pytest.raises(InvalidInput):
-        bodies.weigh(json.dumps([*texts, *[[]] * 100]).encode())
+        measuring.weigh(json.dumps([*texts, *[[]] * 100]).encode())
 
 
 async def test_a_large_request_counts_as_several_against_the_rate(tmp_path):
@@ -195,6 +197,20 @@ async def test_the_server_goes_on_while_it_takes_in_an_array(server, monkeypatch
     assert (await arrived[0]).json() == {"cancelled": 60}
     await soon(lambda: not live)
     assert server.world.started == [first, "2_1", "2_2", "2_3", "2_4"]
+
+
+async def test_one_users_requests_on_an_array_go_one_at_a_time(server, monkeypatch):
+    await server.submit(array="1-5", hold=True)
+    monkeypatch.setattr(pacing, "WORK_SECONDS", -1)
+    names = []
+
+    async def edit(before, after, real=server.world.edit):
+        names.append(after.name)
+        await real(before, after)
+
+    monkeypatch.setattr(server.world, "edit", edit)
+    await asyncio.gather(*(server.http.post("/jobs/1/edit", json={"name": n}) for n in "ab"))
+    assert "".join(names) in ("aaaaabbbbb", "bbbbbaaaaa")
 
 
 async def test_a_job_waits_for_only_so_many_others(server, monkeypatch):

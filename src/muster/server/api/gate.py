@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from muster.driver import Identity
 from muster.errors import InvalidInput, MusterError
 from muster.server import tokens
-from muster.server.api import bodies
+from muster.server.api import measuring
 from muster.server.api.allowances import MAX_REMEMBERED, Allowances
 from muster.server.api.connections import Connection
 from muster.server.callers import (
@@ -65,6 +65,7 @@ class Gate:
             try:
                 caller = with_login(await self._identify(scope), state.get("peer_login"))
                 grow = stack.enter_context(self._allowances.request(caller.user))
+                measuring.check_query(scope["query_string"])
                 body = await self._read_body(scope, receive, grow)
             except MusterError as error:
                 return await refusal(error)(scope, receive, send_guarded)
@@ -126,7 +127,7 @@ class Gate:
             body += message.get("body", b"")
             grow(len(body))
             if not message.get("more_body") and len(body) <= mib * 2**20:
-                grow(bodies.weigh(whole := bytes(body)))
+                grow(measuring.weigh(whole := bytes(body)))
                 return [{"type": "http.request", "body": whole}]
         raise TooLarge(
             f"The request is over the limit of {mib:g} MiB. Make the command or its environment "

@@ -48,14 +48,15 @@ class Submitter:
         self._engine = engine
         self._one_at_a_time = asyncio.Lock()
         # So that each user has one submission at most in front of anybody else's.
-        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self.turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._arriving = 0  # The latest submission, which may not have reached the core in full.
 
     async def preview(self, request: Submission, caller: Caller) -> Explanation:
         spec = self.spec(request, caller)
         if request.array:
             parse_array(request.array)
-        after_ok, after_any = await self.dependencies(spec)
+        async with self.turns[caller.user]:
+            after_ok, after_any = await self.dependencies(spec)
         alone = await self._engine.forecasts.preview(spec)
         if alone.rejected:
             return alone
@@ -126,10 +127,10 @@ class Submitter:
         indices, at_once = parse_array(request.array) if request.array else ([], 0)
         row = {"user": caller.user, "uid": uid, "key": request.key or None, "request": stored}
         row.update(command=request.command, directory=request.directory, time=engine.now())
-        async with self._turns[caller.user]:
+        async with self.turns[caller.user]:
             if request.key and (earlier := await self._repeated(request.key, caller)):
                 return earlier
-            after_ok, after_any = await self._resolve(spec)
+            after_ok, after_any = await self.dependencies(spec)
             spec = replace(
                 spec,
                 after_ok=tuple(job.id for job in after_ok),
@@ -183,17 +184,13 @@ class Submitter:
             raise InvalidInput(f"Name the job's team with --team: {choice}.")
         return mine[0]
 
-    async def dependencies(self, spec: JobSpec) -> tuple[list[JobRecord], list[JobRecord]]:
-        async with self._turns[spec.user]:
-            return await self._resolve(spec)
-
     async def arrival_of(self, job: str) -> None:
         """Wait while this job's array is being taken in, so that nobody acts on a part of it."""
         if job.partition("_")[0] == str(self._arriving):
             async with self._one_at_a_time:
                 pass
 
-    async def _resolve(self, spec: JobSpec) -> tuple[list[JobRecord], list[JobRecord]]:
+    async def dependencies(self, spec: JobSpec) -> tuple[list[JobRecord], list[JobRecord]]:
         if len(spec.after_ok) + len(spec.after_any) > MAX_NAMED_DEPENDENCIES:
             raise InvalidInput(f"A job may name at most {MAX_NAMED_DEPENDENCIES:,} to wait for.")
         found: dict[str, dict[int, JobRecord]] = {"--after-ok": {}, "--after-any": {}}

@@ -5,6 +5,7 @@
 """
 
 from collections.abc import AsyncIterator
+from contextlib import nullcontext
 from typing import Annotated, Any
 from urllib.parse import unquote
 
@@ -59,3 +60,13 @@ Viewer = Annotated[Caller, Depends(AtLeast(Role.VIEWER))]
 Member = Annotated[Caller, Depends(AtLeast(Role.MEMBER))]
 Owner = Annotated[Caller, Depends(AtLeast(Role.OWNER))]
 Administrator = Annotated[Caller, Depends(AtLeast(Role.ADMINISTRATOR))]
+
+
+async def _array_turn(request: Request, server: Server, job: JobId) -> AsyncIterator[None]:
+    is_array = job in server.engine.recorder.arrays
+    async with server.array_turns[request.state.caller.user] if is_array else nullcontext():
+        yield
+
+
+ARRAYS_IN_TURN = [Depends(_array_turn)]
+"""For a route that works on each job of an array: a user's such requests go one at a time."""

@@ -16,7 +16,7 @@ from muster.server.history.record import JobRecord
 from muster.server.jobs import tickets
 from muster.server.jobs.presentation import advice_after, present_reason, show_explanation
 from muster.server.jobs.search import controlled
-from muster.server.routes import JobId, Member, Server
+from muster.server.routes import ARRAYS_IN_TURN, JobId, Member, Server
 from muster.server.scheduling.engine import Engine
 from muster.server.scheduling.pacing import paced
 from muster.server.shapes import about
@@ -55,7 +55,8 @@ async def ticket(
     server: Server, caller: Member, request: shapes.Submission, namespace: shapes.Name = ""
 ) -> ClusterTicket:
     """On Kubernetes: check and number a job, which its submitter then creates in the cluster."""
-    return await tickets.issue(server.engine, server.submitter, request, namespace, caller)
+    async with server.submitter.turns[caller.user]:
+        return await tickets.issue(server.engine, server.submitter, request, namespace, caller)
 
 
 @router.post("/{job}/retry", status_code=201, response_model=shapes.Receipt)
@@ -65,7 +66,7 @@ async def retry(server: Server, caller: Member, job: JobId) -> shapes.Receipt | 
     return _receipt(server.engine, await server.submitter.retry(members, caller))
 
 
-@router.post("/{job}/cancel")
+@router.post("/{job}/cancel", dependencies=ARRAYS_IN_TURN)
 async def cancel(server: Server, caller: Member, job: JobId) -> Cancellation:
     """Cancel a job or a whole array: one's own, or any of a team that one owns."""
     engine = server.engine
@@ -86,7 +87,7 @@ async def cancel(server: Server, caller: Member, job: JobId) -> Cancellation:
     return Cancellation(cancelled=len(unended))
 
 
-@router.post("/{job}/signal", status_code=204)
+@router.post("/{job}/signal", status_code=204, dependencies=ARRAYS_IN_TURN)
 async def signal(server: Server, caller: Member, job: JobId, request: Signal) -> None:
     """Pass a signal to a running job, or to those of an array."""
     members = await controlled(server.engine, job, caller)

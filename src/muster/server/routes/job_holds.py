@@ -12,12 +12,12 @@ from muster.server.history.changes import Changes
 from muster.server.history.record import JobRecord
 from muster.server.jobs import edits
 from muster.server.jobs.search import controlled
-from muster.server.routes import JobId, Member, Server
+from muster.server.routes import ARRAYS_IN_TURN, JobId, Member, Server
 from muster.server.scheduling.engine import Engine
 from muster.server.scheduling.pacing import paced
 from muster.server.shapes import about
 
-router = APIRouter(prefix="/jobs")
+router = APIRouter(prefix="/jobs", dependencies=ARRAYS_IN_TURN)
 
 
 class Changed(BaseModel):
