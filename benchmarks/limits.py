@@ -156,6 +156,8 @@ def measure(case, folder):
                 answers["none"] += 1
         if server.process.poll() is None:
             cost = f"{cpu_of(server) - began:.2f} s, {max(waits):.2f} s, {peak_mib(server)} MiB"
+        if answers["none"]:
+            server.process.kill()  # One that has run out of memory may hang for good.
     stored = sum(path.stat().st_size for path in server.state.glob("muster.db*")) / MIB
     try:
         with Process(folder, policy=policy) as server:

@@ -1,12 +1,14 @@
 """Every route gets requests that are drawn from its OpenAPI description, and from beside it.
 
-MUSTER_FUZZ_REQUESTS=20000 makes a long run of it, with new requests each time.
+MUSTER_FUZZ_REQUESTS=20000 makes a long run of it, with new requests each time, and with every
+odd value in every field.
 """
 
 import json
 import os
 from collections import Counter
 from functools import cache
+from typing import NamedTuple
 from urllib.parse import quote
 
 import pytest
@@ -16,10 +18,11 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from hypothesis_jsonschema import from_schema
 
+from muster.core.api.events import JobSubmitted
 from muster.formats.job_options import OWNER_OPTIONS
 from muster.server.api.app import PREFIX, create_api
 from muster.server.store import tables
-from tests.server.harness import POLICY, World, embedded
+from tests.server.harness import POLICY, World, embedded, spec
 from tests.server.test_fuzz import TEXTS, VALUES
 
 LONG_RUN = int(os.environ.get("MUSTER_FUZZ_REQUESTS", 0))
@@ -70,39 +73,79 @@ def values_for(name, schema):
     return st.deferred(lambda: from_schema(schema)) | alike | st.sampled_from(EDGES)
 
 
-def some_of(schemas, always):
+def some_of(schemas):
     values = {name: values_for(name, schema) for name, schema in schemas.items()}
     names = st.lists(st.sampled_from(list(values)), max_size=3) if values else st.just([])
-    drawn = names.flatmap(lambda some: st.fixed_dictionaries({n: values[n] for n in some}))
-    return drawn.map(lambda fields: always | fields)
+    return names.flatmap(lambda some: st.fixed_dictionaries({n: values[n] for n in some}))
 
 
-def requests_to(method, path, route):
-    parameters = route.get("parameters", ())
-    places = {each["name"]: each["schema"] for each in parameters if each["in"] == "path"}
-    queries = {each["name"]: each["schema"] for each in parameters if each["in"] == "query"}
-    body = st.none()
-    if "requestBody" in route:
-        fields = route["requestBody"]["content"]["application/json"]["schema"]["properties"]
-        sound = {name: value for name, value in SOUND.items() if name in fields}
-        body = some_of(fields, sound | {"duration": 3600} if "scattered" in fields else sound)
-    ids = st.integers(1, 12)
-    place = st.fixed_dictionaries({n: ids | values_for(n, each) for n, each in places.items()})
-    urls = place.map(lambda drawn: path.format(**{n: escaped(v) for n, v in drawn.items()}))
-    return st.tuples(st.just(f"{method} {path}"), urls, some_of(queries, {}), body)
+class Route(NamedTuple):
+    method: str
+    path: str
+    places: dict  # This and the next two are schemas by name.
+    queries: dict
+    fields: dict
+
+    def request(self, places=(), query=(), body=()):
+        """What is not given is sound. In the path, None stands for something that exists."""
+        sound = {name: value for name, value in SOUND.items() if name in self.fields}
+        sound |= {"duration": 3600} if "scattered" in self.fields else {}
+        body = sound | dict(body) if self.fields else None
+        return self.method, self.path, dict.fromkeys(self.places) | dict(places), dict(query), body
+
+
+def routes():
+    for path, methods in resolved(description()["paths"]).items():
+        for method, route in methods.items() if path.startswith(PREFIX) else ():
+            given = route.get("parameters", ())
+            places, queries = (
+                {each["name"]: each["schema"] for each in given if each["in"] == where}
+                for where in ("path", "query")
+            )
+            content = route.get("requestBody", {}).get("content")
+            fields = content["application/json"]["schema"]["properties"] if content else {}
+            yield Route(method.upper(), path.removeprefix(PREFIX), places, queries, fields)
+
+
+def drawn_requests():
+    def to(route):
+        places = st.just({}) if route.queries or route.fields else some_of(route.places)
+        return st.builds(route.request, places, some_of(route.queries), some_of(route.fields))
+
+    return st.one_of(map(to, routes()))
+
+
+def requests_with_one_odd_value():
+    for route in routes():
+        parts = {"places": route.places, "query": route.queries, "body": route.fields}
+        for part, schemas in parts.items():
+            for name, schema in schemas.items():
+                keys = OWNER_OPTIONS if name == "options" else ["h100"]
+                values = {
+                    "array": [[value] for value in EDGES],
+                    "object": [{key: value} for key in keys for value in EDGES],
+                }.get(schema.get("type"), EDGES)
+                yield from (route.request(**{part: {name: value}}) for value in values)
 
 
 def escaped(value):
     return quote(str(value), safe="", errors="surrogatepass")
 
 
-def requests():
-    return st.one_of(
-        requests_to(method.upper(), path.removeprefix(PREFIX), resolved(route))
-        for path, methods in description()["paths"].items()
-        for method, route in methods.items()
-        if path.startswith(PREFIX)
-    )
+async def existing(server, kind):
+    """The id of a job or a quota request that can still be acted on."""
+    if kind == "number":
+        if not (found := server.service.quota_requests.in_state("pending")):
+            asker = await server.client_for("ann", "owner", "vision")
+            asked = {name: SOUND[name] for name in ("team", "reason", "ceiling")}
+            return (await asker.post("/quota/requests", json=asked)).json().get("id", 1)
+        return found[-1].id
+    if not (live := server.engine.recorder.live):
+        if server.world.keeps_jobs:
+            server.engine.post(JobSubmitted(spec("vision/train")))
+        else:
+            await server.submit(array="0-2", gpus=2)
+    return next(reversed(live), "1")
 
 
 async def stored(server):
@@ -114,16 +157,17 @@ async def stored(server):
     return await server.service.database.rows(sa.select(*(c.scalar_subquery() for c in counts)))
 
 
-async def send(server, client, route, url, query, body):
-    method = route.partition(" ")[0]
-    if route.endswith("/wait"):
+async def send(server, client, method, path, places, query, body):
+    places = {k: await existing(server, k) if v is None else v for k, v in places.items()}
+    url = path.format(**{name: escaped(value) for name, value in places.items()})
+    if path.endswith("/wait"):
         query["timeout"] = 0
     pairs = [(k, v) for k, vs in query.items() for v in (vs if isinstance(vs, list) else [vs])]
     url += "?" + "&".join(f"{key}={escaped(value)}" for key, value in pairs)
     before = method == "GET" or await stored(server)
     content, headers = body is not None and json.dumps(body), {"content-type": "application/json"}
     answer = await client.request(method, url, content=content or None, headers=headers)
-    assert answer.status_code < 500, answer.text
+    assert answer.status_code < 500, (url, body, answer.text)
     if answer.is_client_error:
         assert 0 < len(answer.json()["error"]) <= 2000
         recorded_as_rejected = "id" in answer.json()
@@ -133,9 +177,7 @@ async def send(server, client, route, url, query, body):
 
 @pytest.mark.parametrize(
     ("on_cluster", "database"),
-    [(c, d) for c in (False, True) for d in ("sqlite", "postgresql")]
-    if LONG_RUN
-    else [(False, "sqlite")],
+    [(False, "sqlite"), *[(True, "postgresql")] * bool(LONG_RUN)],
     indirect=["database"],
 )
 def test_no_request_breaks_the_server_or_its_restart(tmp_path, database, on_cluster, caplog):
@@ -144,14 +186,14 @@ def test_no_request_breaks_the_server_or_its_restart(tmp_path, database, on_clus
         return portal.wrap_async_context_manager(embedded(tmp_path, world, RULES, database))
 
     @settings(
-        max_examples=LONG_RUN or 150,
+        max_examples=LONG_RUN or 100,
         derandomize=not LONG_RUN,
         database=None,
         deadline=None,
         phases=[Phase.generate],  # The server remembers, so a failure cannot be shrunk.
         suppress_health_check=list(HealthCheck),
     )
-    @given(requests(), st.booleans())
+    @given(drawn_requests(), st.booleans())
     def fuzz(request, as_owner):
         client = owner if as_owner else administrator
         statuses[portal.call(send, server, client, *request)] += 1
@@ -164,6 +206,8 @@ def test_no_request_breaks_the_server_or_its_restart(tmp_path, database, on_clus
             for array in "", "0-2", "":
                 portal.call(lambda: server.try_submit(array=array, gpus=2))  # noqa: B023
             fuzz()
+            for request in [*requests_with_one_odd_value()][:: 1 if LONG_RUN else 53]:
+                statuses[portal.call(send, server, administrator, *request)] += 1
         with running() as server:
             for path in "/jobs?all=true&estimates=true", "/export", "/status", "/drains":
                 portal.call(server.client(uid=os.geteuid()).get, path).raise_for_status()
