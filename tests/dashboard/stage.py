@@ -101,7 +101,8 @@ class Stage:
                 engine.post(events.JobSubmitted(replace(job.spec, submitted=engine.now())))
             engine.decide()
             engine.decide()
-            engine.recorder.note_waits(engine.now())
+            for record in engine.recorder.waits_to_note():
+                engine.recorder.note_wait(record, engine.now())
             upkeep._sample_usage(engine, int(engine.now() // 60) * 60)
 
         while self.clock.lag and (minutes := minutes - 1) >= 0:

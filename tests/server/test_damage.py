@@ -261,6 +261,13 @@ async def test_a_page_that_rots_unread_is_found_and_never_backed_up(folder, monk
     assert (folder / "backup").read_bytes() == good
 
 
+async def test_damage_that_a_report_meets_stops_submissions_too(server, tmp_path):
+    await asyncio.to_thread(sql, tmp_path, "DROP TABLE activity")
+    answer = await server.http.get("/report")
+    assert answer.status_code == 503 and "damaged: no such table: activity. Running" in answer.text
+    assert (await server.try_submit()).status_code == 503
+
+
 async def test_an_operators_own_sql_is_no_damage(server, tmp_path):
     await server.submit()
     await asyncio.to_thread(sql, tmp_path, "DELETE FROM stories")

@@ -178,6 +178,15 @@ async def test_a_cell_that_is_damaged_under_a_running_server_is_named_once_it_is
         assert "The nodes of row 1/1 in the database's table runs" in await notes(server)
 
 
+async def test_a_damaged_cell_that_only_a_report_reads_is_named(server, tmp_path):
+    await server.world.finish(await server.submit())
+    await server.engine.journal.committed()
+    await asyncio.to_thread(sql, tmp_path, "UPDATE jobs SET facts = '7'")
+    assert (await server.get("/report"))["total"]["succeeded"] == 1
+    await soon(lambda: server.engine.damage.found)
+    assert "The facts of row 1 in the database's table jobs" in await notes(server)
+
+
 async def test_a_cluster_replaces_the_damaged_record_of_its_job(tmp_path):
     job = spec("vision/train", gpus=8, labels={"project": "asr"}, held=True)
 

@@ -1,14 +1,17 @@
 """Reads are answered in slices and in other processes, within bounds, and each user in turn."""
 
 import asyncio
+import gc
 import os
 import threading
+import weakref
 from functools import partial
 
 import psutil
 import pytest
 
 from muster.errors import InvalidInput, MusterError
+from muster.server.garbage import Freezer
 from muster.server.reading import answers, turns, workers
 from muster.server.routes import jobs as job_routes
 from tests.server.harness import Process, World, embedded, eventually, soon
@@ -206,6 +209,29 @@ def test_a_worker_ends_with_a_server_that_is_killed(tmp_path):
 
     eventually(has_ended)
     assert "Traceback" not in server.log.read_text()
+
+
+def test_frozen_garbage_is_collected_once_memory_has_doubled(monkeypatch):
+    class Circle:
+        def __init__(self):
+            self.itself = self
+
+    blocks = [100]
+    monkeypatch.setattr("sys.getallocatedblocks", lambda: blocks[0])
+    circle, freezer = Circle(), Freezer()
+    remains = weakref.ref(circle)
+    gc.callbacks.append(freezer)
+    try:
+        gc.collect()
+        del circle
+        gc.collect()
+        assert remains()
+        blocks[0] = 201
+        gc.collect()
+        assert not remains()
+    finally:
+        gc.callbacks.remove(freezer)
+        gc.unfreeze()
 
 
 @pytest.mark.parametrize("keeps_jobs", [False, True])

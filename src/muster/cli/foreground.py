@@ -16,7 +16,7 @@ from typing import Any
 from muster.cli import job_text
 from muster.cli.job_flags import local_options
 from muster.cli.output import note, write_output
-from muster.client import Client
+from muster.client import Client, is_cluster
 from muster.client.answers import ENDED, Job
 from muster.errors import InvalidInput, MusterError
 from muster.formats.values import round_duration
@@ -83,7 +83,7 @@ def shell(client: Client, command: Sequence[str], flags: dict[str, Any]) -> int:
         "workload": flags["workload"] or "interactive",
     }
     own = os.environ.get("SHELL") or "sh"
-    if client.request("GET", "/status")["driver"] == "kubernetes":
+    if is_cluster(client):
         if flags["image"]:
             raise InvalidInput(
                 "For a shell in another image, set MUSTER_IMAGE in place of --image."
@@ -153,7 +153,7 @@ def _submit(client: Client, command: Sequence[str], flags: dict[str, Any]) -> st
     from muster.cli import cluster_jobs
     from muster.client.cluster import noticed
 
-    if client.request("GET", "/status")["driver"] != "kubernetes":
+    if not is_cluster(client):
         raise InvalidInput(
             "With --image, --server or MUSTER_SERVER must name the cluster's server."
         )

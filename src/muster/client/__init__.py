@@ -49,7 +49,7 @@ class Client:
         if not more and body.get("pods", 1) == 1:
             with contextlib.suppress(CreatedInCluster):
                 return self._submit_to_run(body)
-        elif self.request("GET", "/status")["driver"] != "kubernetes":
+        elif not is_cluster(self):
             flag = next(iter(more), "nodes").replace("_", "-")
             raise InvalidInput(f"--{flag} is for Kubernetes, and this server has one machine.")
 
@@ -194,6 +194,12 @@ class Client:
     ) -> Any:
         """Call any route under `/api/v1`, and return its JSON."""
         return self._transport.request(method, path, body, query or {})
+
+
+def is_cluster(client: Client) -> bool:
+    """Whether its server runs jobs on Kubernetes. An older server says so only in its status."""
+    driver = client.request("GET", "/whoami").get("driver")
+    return bool((driver or client.request("GET", "/status")["driver"]) == "kubernetes")
 
 
 def _path(job: str, rest: str = "") -> str:

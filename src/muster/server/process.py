@@ -25,6 +25,7 @@ from muster.driver import Driver, Host, Lease
 from muster.errors import MusterError
 from muster.server.api import listeners, tls
 from muster.server.api.app import create_app
+from muster.server.garbage import Freezer
 from muster.server.log import log_to_standard_error
 from muster.server.scheduling.engine import Engine
 from muster.server.scheduling.policy_source import read_policy
@@ -79,6 +80,7 @@ def serve(settings: Settings, assemble: Assemble) -> None:
         async def run() -> None:
             app = create_app(service)
             gc.freeze()  # Or every collection would walk all the imported libraries.
+            gc.callbacks.append(Freezer())
             gc.enable()
             async with assemble(service.engine) as (driver, lease), _tasks() as start:
                 start(listeners.listen(app, unix))

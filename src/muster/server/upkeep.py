@@ -10,6 +10,7 @@ import sqlalchemy as sa
 
 from muster.core.api.model import Seconds
 from muster.server.history.tickets import forget_unused
+from muster.server.reading.turns import reader
 from muster.server.scheduling.engine import Engine
 from muster.server.store import tables
 from muster.server.store.database import StoreUnavailable
@@ -24,11 +25,14 @@ JOBS_FORGOTTEN_AT_ONCE = 2_000  # So that starts never wait long behind a deleti
 
 async def keep_up(engine: Engine, tokens: Tokens) -> None:
     sampled = None
+    reader.set(keep_up)
     while True:
         await asyncio.sleep(1)
         engine.decide()
-        engine.recorder.note_waits(now := engine.now())
-        if (minute := int(now // MINUTE) * MINUTE) != sampled:
+        async for record in engine.slices.each(engine.recorder.waits_to_note()):
+            engine.decide()
+            engine.recorder.note_wait(record, engine.now())
+        if (minute := int(engine.now() // MINUTE) * MINUTE) != sampled:
             sampled = minute
             _sample_usage(engine, minute)
             engine.remember()

@@ -189,14 +189,13 @@ class Recorder:
             if record.state is JobState.QUEUED and (view := self._scheduler.job(record.id)):
                 record.state = view.state
 
-    def note_waits(self, now: Seconds) -> None:
-        """Tell why jobs wait, which changes with no instruction: new ones first, then in turn."""
+    def waits_to_note(self) -> list[JobRecord]:
+        """Why jobs wait changes with no instruction, so ask: new ones first, then in turn."""
         if not self._waiting_round:
             self._waiting_round.extend(self.live.values())
-        for number in list(islice(self._newly_waiting, WAITS_CHECKED_AT_ONCE)):
-            self.note_wait(self._newly_waiting.pop(number), now)
-        for _ in range(min(len(self._waiting_round), WAITS_CHECKED_AT_ONCE)):
-            self.note_wait(self._waiting_round.popleft(), now)
+        new = list(islice(self._newly_waiting, WAITS_CHECKED_AT_ONCE))
+        old = range(min(len(self._waiting_round), WAITS_CHECKED_AT_ONCE))
+        return [*map(self._newly_waiting.pop, new), *(self._waiting_round.popleft() for _ in old)]
 
     def note_wait(self, record: JobRecord, now: Seconds) -> None:
         told = self._waits_told.get(record.number, 0)

@@ -70,7 +70,7 @@ async def own_id(engine: Engine, name: str) -> str:
 async def members_of(engine: Engine, job: str) -> list[JobRecord]:
     """Return the latest job with this id, or else all jobs of the array with it.
 
-    All submissions may be waiting for this, so it takes no turn at the database.
+    A submission or a cancellation may wait for this, so it takes no turn at the database.
     """
     whole = KEYS.where(jobs.c.array == job, jobs.c.array != "").order_by(jobs.c.number)
     return await _named(engine, job, whole, engine.journal.database.read)

@@ -7,9 +7,11 @@ from typing import TypeVar
 
 import sqlalchemy as sa
 
+from muster.errors import MusterError
 from muster.server.reading import workers
 from muster.server.reading.turns import Turns
-from muster.server.store.database import Database, Row, rows_of
+from muster.server.store.columns import Json
+from muster.server.store.database import Database, Row, StoreDamaged, rows_of
 from muster.server.store.journal import Journal
 
 T = TypeVar("T")
@@ -43,7 +45,13 @@ class Queries:
     async def survey(self, query: Callable[[sa.Connection], T]) -> T:
         """For one that goes through many rows in Python, which no thread could do unnoticed."""
         await self.read(lambda connection: None)  # Which refuses if the database is unusable.
-        return await self.apart(partial(_survey, self._database.url, query))
+        answer, misreads = await self.apart(partial(_survey, self._database.url, query))
+        Json.misreads += misreads  # So the server learns of damage as if it had met that itself.
+        if isinstance(answer, StoreDamaged):
+            raise self._database.damaged(str(answer).partition(": ")[2].removesuffix("."))
+        if isinstance(answer, MusterError):
+            raise answer
+        return answer
 
     async def apart(self, work: Callable[[], T]) -> T:
         """Work something out in another process. `work` and its result are pickled."""
@@ -51,6 +59,10 @@ class Queries:
             return await workers.run(work)
 
 
-def _survey(url: sa.URL, query: Callable[[sa.Connection], T]) -> T:
-    with closing(Database(url)) as database, database.transaction(snapshot=True) as connection:
-        return query(connection.execution_options(yield_per=1000))
+def _survey(url: sa.URL, query: Callable[[sa.Connection], T]) -> tuple[T | MusterError, int]:
+    Json.misreads = 0
+    try:
+        with closing(Database(url)) as database, database.transaction(snapshot=True) as connection:
+            return query(connection.execution_options(yield_per=1000)), Json.misreads
+    except MusterError as refusal:
+        return refusal, Json.misreads

@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
 from weakref import WeakValueDictionary
@@ -12,10 +12,11 @@ T = TypeVar("T")
 
 SLICE_SECONDS = 0.001
 FEW_JOBS = 500
-AT_ONE_INSTANT = 100
+AT_ONE_INSTANT = 100  # Of a few jobs, so many are shown as they all stood at one moment.
+MOST_RESTS = 6
 
 reader: ContextVar[object] = ContextVar("reader", default="")
-"""For whom the present task works: a user, or else the server and those who show no token."""
+"""For whom the present task works: a user or a chore. Those who show no token count as one."""
 
 
 class Places:
@@ -45,13 +46,14 @@ class Slices:
     """Shares out the event loop among reads of the live state, which only the loop may touch.
 
     Each slice is followed by a rest as long as it took. That leaves half of the loop's time, and
-    of the interpreter's, for deciding, for the driver and for writing to the database.
+    of the interpreter's, for deciding, for the driver and for writing to the database. While a
+    submission is under way, the rest is up to six times as long.
     """
 
     def __init__(self, unended_jobs: Callable[[], int]) -> None:
         self._unended_jobs = unended_jobs
         self._line, self._free = Places(1), asyncio.Lock()
-        self._ends = 0.0
+        self._ends, self._submissions = 0.0, 0
 
     @property
     def few_jobs(self) -> bool:
@@ -65,7 +67,7 @@ class Slices:
         async with self._line.own():
             await self._free.acquire()
         self._ends = time.perf_counter() + SLICE_SECONDS
-        asyncio.get_running_loop().call_soon(self._rest, time.thread_time())
+        asyncio.get_running_loop().call_soon(self._end, time.thread_time())
 
     async def each(self, items: Iterable[T]) -> AsyncIterator[T]:
         """Go through items in slices. Anything may change between two of them."""
@@ -75,6 +77,20 @@ class Slices:
                 await self.turn()
             yield item
 
-    def _rest(self, began: float) -> None:
+    @contextmanager
+    def giving_way(self) -> Iterator[None]:
+        self._submissions += 1
+        try:
+            yield
+        finally:
+            self._submissions -= 1
+
+    def _end(self, began: float) -> None:
         self._ends = 0
-        asyncio.get_running_loop().call_later(time.thread_time() - began, self._free.release)
+        self._rest(time.thread_time() - began, rests=0)
+
+    def _rest(self, seconds: float, rests: int) -> None:
+        if rests < (MOST_RESTS if self._submissions else 1):
+            asyncio.get_running_loop().call_later(seconds, self._rest, seconds, rests + 1)
+        else:
+            self._free.release()

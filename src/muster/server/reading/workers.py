@@ -25,15 +25,14 @@ _idle: list[subprocess.Popen[bytes]] = []
 
 
 async def run(work: Callable[[], T]) -> T:
+    """If `work` raises, its process ends with the traceback in the server's log."""
     worker = _worker()
     try:
-        result, refusal = await asyncio.to_thread(_ask, worker, work)
+        result = await asyncio.to_thread(_ask, worker, work)
     except BaseException:
         worker.kill()
         raise
     _idle.append(worker)
-    if refusal:
-        raise refusal
     return cast(T, result)
 
 
@@ -46,7 +45,7 @@ def _worker() -> subprocess.Popen[bytes]:
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-        start_new_session=True,  # Ctrl-C is for the server.
+        process_group=0,  # Ctrl-C is for the server. A new session could undo its niceness.
     )
 
 
@@ -71,15 +70,8 @@ def _serve() -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
     with suppress(EOFError, BrokenPipeError), sys.stdout.buffer as answers:
         while True:
-            pickle.dump(_attempt(pickle.load(sys.stdin.buffer)), answers)
+            pickle.dump(pickle.load(sys.stdin.buffer)(), answers)
             answers.flush()
-
-
-def _attempt(work: Callable[[], object]) -> tuple[object, MusterError | None]:
-    try:
-        return work(), None
-    except MusterError as refusal:
-        return None, refusal
 
 
 if __name__ == "__main__":

@@ -47,7 +47,8 @@ async def submit(
         explanation = await server.submitter.preview(request, caller)
         state = JobState.REJECTED if explanation.rejected else JobState.QUEUED
         return show_explanation("", state, explanation)
-    return _receipt(server.engine, await server.submitter.submit(request, caller))
+    with server.engine.slices.giving_way():
+        return _receipt(server.engine, await server.submitter.submit(request, caller))
 
 
 @router.post("/tickets", status_code=201)
