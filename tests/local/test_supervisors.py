@@ -144,3 +144,14 @@ def test_a_server_that_was_started_before_an_upgrade_can_still_start_supervisors
         words = ["-Pm", "muster.local.supervisor", folder.path, str(pipe.fileno())]
         subprocess.run([sys.executable, *words], pass_fds=[pipe.fileno()], check=True)
     assert (folder.status().exit_code, folder.status().done) == (1, True)
+
+
+def test_a_run_whose_status_is_damaged_fails_and_is_not_repeated(lab):
+    job = lab.submit("echo $PPID $$; exec sleep 600")
+    supervisor, command = map(int, lab.logged(job).split())
+    (folder,) = map(RunFolder, lab.folder.glob(f"state/runs/{job}.*"))
+    until(lambda: folder.status().session)
+    (folder.path / "status").write_bytes(b"\xff garbage")
+    os.kill(supervisor, signal.SIGKILL)
+    assert lab.result(job) == ("failed", None) and not alive(command)
+    assert "damaged" in lab.client.job(job)["reason"]["text"] and lab.client.job(job)["runs"] == 1

@@ -121,6 +121,7 @@ class RunStatus(Struct, kw_only=True):
     cpu_millis: int = 0  # The mean over the run.
     memory_bytes: int = 0  # The most that its processes were seen to hold together.
     done: bool = False  # No process is left.
+    damaged: bool = False  # Never written: it says that the file could not be read.
 
 
 class RunFolder:
@@ -160,9 +161,13 @@ class RunFolder:
 
     def status(self) -> RunStatus:
         try:
-            return msgspec.json.decode((self.path / "status").read_bytes(), type=RunStatus)
-        except (FileNotFoundError, msgspec.DecodeError):
-            return RunStatus()  # The server died while it made this folder.
+            text = (self.path / "status").read_bytes().strip(b" \0")
+            # It is blank if the server died, or the power failed, while this folder was made.
+            return msgspec.json.decode(text, type=RunStatus) if text else RunStatus()
+        except FileNotFoundError:
+            return RunStatus()
+        except (msgspec.DecodeError, UnicodeError):
+            return RunStatus(begun=True, damaged=True)  # Or it might be run a second time.
 
     def save(self, status: RunStatus, sync: bool = True) -> None:
         """Overwrite in place, which needs no new blocks and so works on a full disk."""

@@ -152,6 +152,8 @@ class LiveRun:
             return JobState.FAILED, cause.sentence
         if cause:
             return None, ""
+        if status.damaged:
+            return JobState.FAILED, "the file with its result is damaged"
         if self.plan.booted != boot_id() and (code is None or status.signalled):
             return None, "the machine restarted"
         if code is None:
