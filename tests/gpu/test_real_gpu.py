@@ -116,7 +116,7 @@ def test_a_busy_job_is_measured_and_an_idle_one_is_ended(lab):
     busy = lab.submit(python(WORK), team="a")
     until(lambda: lab.client.job(busy)["facts"].get("gpu_peak", 0) > 0.9)
     lab.client.cancel(busy)
-    idle = lab.submit(python(f"{TAKE}; time.sleep(600)"), team="frugal")
+    idle = lab.submit(python(f"{TAKE}; time.sleep(600)"), team="frugal", interruptible=True)
     assert "idle" in lab.client.wait(idle, 120)["reason"]["code"]
 
 
