@@ -186,12 +186,21 @@ async def test_users_take_slices_in_turn_however_many_requests_each_has():
     assert order.index("modest") <= 2
 
 
+async def test_reads_go_on_while_submissions_never_let_up(as_if_many):
+    as_if_many()
+    slices = turns.Slices(lambda: 1)
+    with slices.giving_way():
+        assert [item async for item in slices.each(range(5))] == [0, 1, 2, 3, 4]
+
+
 async def test_a_worker_that_runs_out_of_memory_is_replaced():
     first = await workers.run(os.getpid)
     assert first != os.getpid() and await workers.run(os.getpid) == first
-    with pytest.raises(MusterError, match="limit of 1,024 MiB"):
+    with pytest.raises(MusterError, match="at most 1,024 MiB"):
         await workers.run(partial(bytearray, 2 * workers.MOST_BYTES))
     assert await workers.run(os.getpid) != first
+    with pytest.raises(RuntimeError):  # A bug is answered 500, and is not blamed on the request.
+        await workers.run(partial(int, "x"))
 
 
 def test_a_worker_ends_with_a_server_that_is_killed(tmp_path):

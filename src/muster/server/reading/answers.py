@@ -56,7 +56,7 @@ async def page(name: str, found: AsyncIterable[tuple[int, object]], last: int | 
 
 
 async def listing(slices: Slices, name: str, found: Iterable[object], **others: Any) -> bytearray:
-    """For what only the size of the cluster makes long."""
+    """For what only the number of nodes or of teams makes long."""
     items = Items()
     async for item in slices.each(found):
         items.add(item)

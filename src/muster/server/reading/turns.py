@@ -13,7 +13,9 @@ T = TypeVar("T")
 SLICE_SECONDS = 0.001
 FEW_JOBS = 500
 AT_ONE_INSTANT = 100  # Of a few jobs, so many are shown as they all stood at one moment.
-MOST_RESTS = 6
+MORE_RESTS = 6
+LEAST_SHARE = 1 / 8
+LONGEST_SLICE = 50  # Times the usual.
 
 reader: ContextVar[object] = ContextVar("reader", default="")
 """For whom the present task works: a user or a chore. Those who show no token count as one."""
@@ -47,13 +49,15 @@ class Slices:
 
     Each slice is followed by a rest as long as it took. That leaves half of the loop's time, and
     of the interpreter's, for deciding, for the driver and for writing to the database. While a
-    submission is under way, the rest is up to six times as long.
+    submission is under way, the rest goes on for a few more slices' time. But a loop that is always
+    busy must not starve reads, so after a long wait a slice is longer.
     """
 
     def __init__(self, unended_jobs: Callable[[], int]) -> None:
         self._unended_jobs = unended_jobs
         self._line, self._free = Places(1), asyncio.Lock()
-        self._ends, self._submissions = 0.0, 0
+        self._ends = self._ended = 0.0
+        self._submissions = 0
 
     @property
     def few_jobs(self) -> bool:
@@ -62,11 +66,13 @@ class Slices:
 
     async def turn(self) -> None:
         """Go on with the present slice, or wait for the next. It ends when the caller awaits."""
-        if time.perf_counter() < self._ends:
+        if (asked := time.perf_counter()) < self._ends:
             return
         async with self._line.own():
             await self._free.acquire()
-        self._ends = time.perf_counter() + SLICE_SECONDS
+        now = time.perf_counter()
+        owed = LEAST_SHARE * (now - max(asked, self._ended))
+        self._ends = now + min(max(SLICE_SECONDS, owed), LONGEST_SLICE * SLICE_SECONDS)
         asyncio.get_running_loop().call_soon(self._end, time.thread_time())
 
     async def each(self, items: Iterable[T]) -> AsyncIterator[T]:
@@ -86,11 +92,11 @@ class Slices:
             self._submissions -= 1
 
     def _end(self, began: float) -> None:
-        self._ends = 0
-        self._rest(time.thread_time() - began, rests=0)
+        self._ends, self._ended = 0, time.perf_counter()
+        asyncio.get_running_loop().call_later(time.thread_time() - began, self._rested, MORE_RESTS)
 
-    def _rest(self, seconds: float, rests: int) -> None:
-        if rests < (MOST_RESTS if self._submissions else 1):
-            asyncio.get_running_loop().call_later(seconds, self._rest, seconds, rests + 1)
+    def _rested(self, more: int) -> None:
+        if self._submissions and more:
+            asyncio.get_running_loop().call_later(SLICE_SECONDS, self._rested, more - 1)
         else:
             self._free.release()

@@ -57,10 +57,11 @@ def _ask(worker: subprocess.Popen[bytes], work: Callable[[], object]) -> Any:
         return pickle.load(worker.stdout)
     except (EOFError, BrokenPipeError, pickle.UnpicklingError):
         worker.communicate()
+        if worker.returncode == 1:
+            raise RuntimeError("A worker failed, with the traceback above.") from None
         raise MusterError(
-            f"The process that worked on the answer failed, perhaps at its limit of "
-            f"{MOST_BYTES >> 20:,} MiB. Ask for less, such as a shorter period, or see the "
-            "server's log."
+            f"The answer needs more memory than its process has, which is at most "
+            f"{MOST_BYTES >> 20:,} MiB. Ask for less, such as a shorter period."
         ) from None
 
 
@@ -68,7 +69,7 @@ def _serve() -> None:
     os.nice(NICENESS)
     with suppress(ValueError):  # The server's own limit is lower.
         resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
-    with suppress(EOFError, BrokenPipeError), sys.stdout.buffer as answers:
+    with suppress(EOFError, BrokenPipeError, MemoryError), sys.stdout.buffer as answers:
         while True:
             pickle.dump(pickle.load(sys.stdin.buffer)(), answers)
             answers.flush()

@@ -12,7 +12,7 @@ from muster.server.dashboard.usage import read_usage
 from muster.server.governance.authority import interest, may
 from muster.server.governance.changes import OPEN
 from muster.server.reading import answers
-from muster.server.routes import Server, Viewer
+from muster.server.routes import LONG, Server, Viewer
 
 router = APIRouter(prefix="/dashboard", include_in_schema=False)
 public = APIRouter(include_in_schema=False)
@@ -57,20 +57,19 @@ async def timeline(server: Server, caller: Viewer) -> dict[str, Any]:
     return {"reservations": reservations(server.engine), "maintenance": windows}
 
 
-@router.get("/requests")
-async def requests(server: Server, caller: Viewer) -> dict[str, Any]:
+@router.get("/requests", dependencies=LONG)
+async def requests(server: Server, caller: Viewer) -> Response:
     """Show open quota requests, with whether the caller may decide each, and the latest others."""
     quota, policy = server.quota_requests, server.engine.policy
     decided = [change for change in quota.changes.values() if change.state not in OPEN]
     decided.sort(key=lambda change: -change.history[-1].time)
-    return {
-        "open": [
-            change.model_dump()
-            | {
-                "interest": interest(caller, change, policy),
-                "may_decide": may(caller, "approve", change.team, policy),
-            }
-            for change in quota.in_state(*OPEN)
-        ],
-        "decided": decided[:DECIDED_SHOWN],
-    }
+    shown = (
+        change.model_dump()
+        | {
+            "interest": interest(caller, change, policy),
+            "may_decide": may(caller, "approve", change.team, policy),
+        }
+        for change in quota.in_state(*OPEN)
+    )
+    slices, latest = server.engine.slices, decided[:DECIDED_SHOWN]
+    return answers.send(await answers.listing(slices, "open", shown, decided=latest))

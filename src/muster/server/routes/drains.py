@@ -55,7 +55,7 @@ class Drain(BaseModel):
 @router.get("/drains")
 async def drains(server: Server, caller: Viewer) -> list[Drain]:
     """Show the drains and maintenance windows that are in force or to come."""
-    return _listing(server.engine)
+    return await _listing(server.engine)
 
 
 @router.post("/drain")
@@ -133,16 +133,17 @@ async def _set(engine: Engine, windows: tuple[Window, ...]) -> list[Drain]:
     engine.post(DrainsChanged(windows))
     engine.keep("drains", msgspec.to_builtins(windows))
     await engine.committed_or_say("That is in force, but a restart would undo it.")
-    return _listing(engine)
+    return await _listing(engine)
 
 
-def _listing(engine: Engine) -> list[Drain]:
+async def _listing(engine: Engine) -> list[Drain]:
     engine.decide()
-    now, policy, views = engine.now(), engine.policy, engine.scheduler.nodes()
+    now, policy = engine.now(), engine.policy
+    views = [view async for view in engine.slices.each(engine.scheduler.each_node())]
     listed = []
     sources = {"drain": engine.drains(), "policy": policy.site.maintenance.windows}
     for source, windows in sources.items():
-        for window in windows:
+        async for window in engine.slices.each(windows):
             start, end = window.occurrence(now)
             inside = [view for view in views if window.matches(view.spec, policy.topology)]
             if end > now:

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 
 from muster.core.api.model import Health
 from muster.errors import InvalidInput
+from muster.policy import Policy
 from muster.server import shapes
 from muster.server.history.record import UNREADABLE, RecordReader, spec_to_json
 from muster.server.reading import answers
@@ -64,20 +65,20 @@ async def export(
             cancelled = next((step.time for step in change.steps("revoke", "supersede")), None)
             if accepted <= period.until and (cancelled or booking["end"]) >= period.since:
                 bookings.append(booking | {"accepted": accepted, "cancelled": cancelled})
-    read = partial(_export, period, without_secrets(engine.policy), bookings, engine.now())
+    read = partial(_export, period, engine.policy, bookings, engine.now())
     return answers.send(await engine.queries.survey(read))
 
 
 def _export(
     period: Period,
-    in_force: dict[str, Any],
+    in_force: Policy,
     bookings: list[dict[str, Any]],
     now: float,
     connection: sa.Connection,
 ) -> bytearray:
     policies = tables.policies
     then = sa.select(policies.c.policy).where(policies.c.time <= period.until)
-    policy = connection.scalar(then.order_by(policies.c.id.desc()).limit(1)) or in_force
+    policy = connection.scalar(then.order_by(policies.c.id.desc()).limit(1))
     began = connection.scalar(sa.select(sa.func.min(policies.c.time))) or now
     nodes, outages = _nodes(period, connection)
     return answers.whole(
@@ -85,7 +86,7 @@ def _export(
         _jobs(period, connection),
         now=now,
         began=began,
-        policy=policy,
+        policy=policy or without_secrets(in_force),
         nodes=nodes,
         outages=outages,
         bookings=bookings,
