@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.race import contenders
-from benchmarks.race.__main__ import job_manifest, node_manifest
+from benchmarks.race.manifests import job_manifest, node_manifest
 from tests.kubernetes.control_plane import ControlPlane, Refused, eventually
 from tests.kubernetes.kubelet import Kubelet, owner_name
 from tests.referee.scenario import Job, Scenario

@@ -100,7 +100,8 @@ class ControlPlane:
         self._spawn(
             f"etcd --data-dir={folder}/etcd --listen-client-urls={self._etcd} "
             f"--advertise-client-urls={self._etcd} --listen-peer-urls={peer} "
-            f"--initial-advertise-peer-urls={peer} --initial-cluster=default={peer}"
+            f"--initial-advertise-peer-urls={peer} --initial-cluster=default={peer} "
+            f"--quota-backend-bytes={8 * 2**30}"
         )
         self._start_api_server()
         self._start_controllers()
