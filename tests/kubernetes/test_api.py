@@ -75,6 +75,22 @@ def test_a_watch_that_is_too_old_lists_again_and_reports_what_went_missing(clust
     assert sorted(seen.values()) == ["kept", "later", "new"]
 
 
+def test_a_list_after_a_lost_watch_reports_only_what_has_changed(cluster):
+    cluster.nodes("kept", "edited")
+    reports = []
+
+    async def work(api):
+        decode = msgspec.json.Decoder(Node).decode
+        watch = Watch(api, NODES, decode, reports.append, reports.append)
+        await watch.load()
+        reports.clear()
+        cluster.patch(node("edited"), {"metadata": {"labels": {"rack": "r2"}}})
+        await watch.load(only_changes=True)
+
+    with_api(cluster.plane.kubeconfig(), work)
+    assert [item.metadata.name for item in reports] == ["edited"]
+
+
 def test_no_fenced_write_leaves_without_permission(cluster):
     async def work(api):
         api.may_write = lambda: False

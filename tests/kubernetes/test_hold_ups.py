@@ -107,6 +107,7 @@ def test_what_a_kubelet_or_a_scheduler_cannot_do_is_named_and_ends_the_start(clu
     def report(pod, reason, message):
         subject = {key: pod["metadata"][key] for key in ("name", "namespace", "uid")}
         event = {"apiVersion": "v1", "kind": "Event", "reason": reason, "message": message}
+        event["type"] = "Warning" if reason.startswith("Failed") else "Normal"
         name = f"{subject['name']}.{reason.lower()}"
         cluster.create(event | {"metadata": metadata(name), "involvedObject": subject})
 

@@ -49,3 +49,17 @@ def test_an_ask_does_not_outlive_its_need_while_another_is_being_created():
         assert api.deleted == [first, second]
 
     asyncio.run(story())
+
+
+def test_an_ask_is_deleted_once():
+    async def story():
+        api, tasks = SlowToCreate(), []
+        host = SimpleNamespace(policy=Policy())
+        placeholders = Placeholders(api, host, lambda work: tasks.append(asyncio.create_task(work)))
+        placeholders.take(pending("spent"))
+        placeholders.keep({})
+        placeholders.keep({})
+        await asyncio.gather(*tasks)
+        assert api.deleted == ["spent"]
+
+    asyncio.run(story())

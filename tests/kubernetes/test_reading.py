@@ -369,7 +369,7 @@ def test_a_suspended_job_with_all_its_completions_has_succeeded_before_it_is_mar
         ({"annotations": {marks.USER: "x" * 513}}, {}, "user's name"),
         ({}, {"initContainers": [{"name": "a", "image": "x" * 70_000}]}, "images"),
         ({}, {"affinity": affinity(*[term("a", "Exists")] * 2001)}, "affinity expressions"),
-        ({}, {"affinity": affinity(term("a", "In", *["b"] * 20_001))}, "values"),
+        ({}, {"affinity": affinity(term("a", "In", *map(str, range(20_001))))}, "values"),
     ],
 )
 def test_a_workload_past_a_limit_of_size_is_refused(metadata, pod, words):

@@ -10,6 +10,7 @@ from tests.kubernetes.builders import GPU, job, metadata, plain_pod, pod_spec, s
 from tests.kubernetes.cluster import Cluster
 from tests.kubernetes.control_plane import Refused, shared_control_plane
 from tests.kubernetes.test_launching import prepared
+from tests.kubernetes.test_limits import NOTE, TOO_LARGE
 from tests.operating.site import SUBMITTER, Site, refusal, role_binding
 
 ALICE = {"user": "alice"}
@@ -284,3 +285,12 @@ def test_a_submitted_command_is_held_in_the_name_that_the_cluster_knows(site, gp
     ((manifest, _),) = prepared(gpus=gpus, slurm={"requeue": False}, environment={})
     stored = site.dry_run(manifest, **ALICE)
     assert stored["spec"]["suspend"] and stored["metadata"]["annotations"][marks.USER] == "alice"
+
+
+def test_a_job_over_a_limit_is_refused_and_a_long_annotation_is_not(site):
+    for manifest, words in TOO_LARGE.values():
+        with pytest.raises(Refused, match=words):
+            site.dry_run(manifest, **ALICE)
+    held = site.dry_run(job("noted", suspend=False, annotations=NOTE), **ALICE)
+    assert held["spec"]["suspend"]
+    assert held["metadata"]["annotations"].items() >= NOTE.items()

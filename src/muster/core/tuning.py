@@ -106,7 +106,6 @@ HEAT_LASTS = 15 * MINUTE  # With no further reading, so that a dead sensor costs
 COOLING = 5.0  # Degrees below the limit that a hot node must reach, so that it does not flap.
 
 # Faulty hardware.
-BLAME = HOUR  # For how long a fault explains a failure. A collective can hang for half of that.
 FAULT_LAG = 5 * MINUTE  # How late news of a fault may come, after the pod that it broke.
 EXCUSES = 5  # A job that meets more faults than this probably causes them.
 FRESH_RECORD = 0.15  # The first part of probation, in which a node is much likelier to fault again.

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
@@ -30,6 +31,7 @@ from muster.kubernetes.retries import Retries
 from muster.kubernetes.tracking import resizing
 from muster.kubernetes.tracking.tracker import Tracker
 from muster.kubernetes.workloads.kind import KubeKind, KubeWorkload, delete
+from muster.kubernetes.workloads.lean import lean_pod, lean_workload
 from muster.kubernetes.workloads.pods import decode_pod
 from muster.kubernetes.workloads.reader import JOBS, PODS, Reader
 from muster.kubernetes.workloads.surroundings import Surroundings
@@ -38,6 +40,9 @@ from muster.kubernetes.writing.writes import pod_path
 
 log = logging.getLogger(__name__)
 _TICK_SECONDS = 0.5
+_PAUSE_FOR_EACH_SECOND = (
+    10  # That a tick took, which with autoscaled pools passes over their nodes.
+)
 _NODES = "/api/v1/nodes"
 
 
@@ -66,11 +71,18 @@ class KubernetesDriver(Driver):
         index.room.pod_annotations = self._pod_annotations
         decode_node = msgspec.json.Decoder(Node).decode
         for watch in (
-            Watch(self.api, _NODES, decode_node, self._node_changed, self._node_removed),
+            Watch(
+                self.api,
+                _NODES,
+                decode_node,
+                index.room.node_changed,
+                index.room.node_removed,
+                caught_up=self._follow_pools,
+            ),
             *self._provisioning.watches,
             *self._surroundings.watches(self.api, index.reread),
             self.tracker.registry.quotas.watch(self.api),
-            Watch(self.api, PODS.collection, decode_pod, self._pod_changed, self._pod_removed),
+            Watch(self.api, PODS.collection, lean_pod, self._pod_changed, self._pod_removed),
         ):
             self._watches[watch.path] = watch
         await self._load(patient=False)
@@ -193,9 +205,8 @@ class KubernetesDriver(Driver):
             if watch.trouble
         ]
 
-    def _node_changed(self, node: Node) -> None:
-        self.index.room.node_changed(node)
-        if not self.tracker.registry.starting:
+    def _follow_pools(self) -> None:
+        if not self.tracker.registry.starting and self._pools.behind:
             before = self._pools.handed_over
             self._pools.follow()
             if self._pools.handed_over != before:
@@ -205,12 +216,8 @@ class KubernetesDriver(Driver):
         wanted = self._pools.placeholders(self._placeholders.trouble)
         return wanted | self._provisioning.placeholders()
 
-    def _node_removed(self, uid: str) -> None:
-        self.index.room.node_removed(uid)
-        self._pools.follow()
-
     def _pod_changed(self, pod: Pod) -> None:
-        if not self._placeholders.take(pod):
+        if not (self._placeholders.take(pod) or self.index.has_seen(pod.metadata)):
             self.index.pod_changed(pod)
 
     def _pod_removed(self, uid: str) -> None:
@@ -224,8 +231,10 @@ class KubernetesDriver(Driver):
         return STAY | self._provisioning.claim_for(namespace, node) if scaled else {}
 
     async def _tick(self) -> None:
+        took = 0.0
         while True:
-            await asyncio.sleep(_TICK_SECONDS)
+            await asyncio.sleep(max(_TICK_SECONDS, _PAUSE_FOR_EACH_SECOND * took))
+            began = time.thread_time()
             self.tracker.tick()
             self._provisioning.tick()
             self._care.tick()
@@ -233,6 +242,7 @@ class KubernetesDriver(Driver):
             self._placeholders.keep(self._wanted_placeholders())
             if not self.index.inheriting and not self._watches[JOBS.collection].trouble:
                 self.index.claim_strays()
+            took = time.thread_time() - began
 
     async def _load(self, patient: bool) -> None:
         """List everything, pods before their workloads. Unless `patient`, a refusal is final."""
@@ -247,9 +257,9 @@ class KubernetesDriver(Driver):
                 log.warning("Cannot list %s yet. %s", watch.path, error)
                 watch.trouble, failures = str(error), failures + 1
                 await asyncio.sleep(error.pause(failures))
-            self._pools.follow()  # Jobs must find a pool at its full size.
-        self.index.flush()
-        self.index.examine_followers()
+        self._pools.follow()  # Jobs must find a pool at its full size.
+        while self.index.flush():
+            await asyncio.sleep(0)
         self.index.inheriting = self._relist.is_set()
 
     def _follow(self, kind: KubeKind) -> None:
@@ -257,9 +267,11 @@ class KubernetesDriver(Driver):
         self._kinds[path] = kind
 
         def decode(raw: msgspec.Raw) -> KubeWorkload:
-            return self._kinds[path].decode(raw)
+            return lean_workload(self._kinds[path], raw)
 
         def changed(workload: KubeWorkload) -> None:
+            if self.index.has_seen(workload.metadata):
+                return
             self.index.workload_changed(workload)
             claims = any(group.template.spec.resource_claims for group in workload.groups)
             if claims and workload.suspended and not self.index.knows(workload.metadata.uid):

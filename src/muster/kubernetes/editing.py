@@ -12,7 +12,7 @@ from muster.formats.values import format_duration, format_timestamp
 from muster.kubernetes.connection.api import Api, ApiError
 from muster.kubernetes.state.index import Index
 from muster.kubernetes.state.tracked import Tracked
-from muster.kubernetes.workloads.pods import decode_pod
+from muster.kubernetes.workloads.lean import lean_pod
 from muster.kubernetes.workloads.reader import JOBS
 from muster.kubernetes.writing.writes import pod_path
 
@@ -52,7 +52,7 @@ async def edit(api: Api, index: Index, before: JobSpec, after: JobSpec) -> None:
                 index.workload_changed(answer)
         for metadata in () if tracked.suspendable else [m.pod.metadata for m in tracked.live]:
             body = {"metadata": _metadata(metadata, options)}
-            pod = decode_pod(await api.request("PATCH", pod_path(metadata), body))
+            pod = lean_pod(await api.request("PATCH", pod_path(metadata), body))
             if index.knows(pod.metadata.uid):
                 index.pod_changed(pod)
     except ApiError as error:
@@ -61,7 +61,7 @@ async def edit(api: Api, index: Index, before: JobSpec, after: JobSpec) -> None:
                 before.id, "Kubernetes before 1.36 cannot change what a Job's pods ask for"
             ) from None
         raise MusterError(f"Job {before.id} was not changed. {error}") from None
-    index.flush()
+    index.catch_up(tracked)
 
 
 def _metadata(metadata: Metadata, options: dict[str, str]) -> Json:

@@ -9,7 +9,7 @@ import logging
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from muster.core.api.health import HardwareFault, HealthNews
+from muster.core.api.health import BLAME, HardwareFault, HealthNews
 from muster.core.api.instructions import Instruction, StopPods
 from muster.core.api.model import Seconds
 from muster.driver import Host
@@ -17,7 +17,6 @@ from muster.kubernetes.connection.api import Api, ApiError
 from muster.kubernetes.state.tracked import Tracked
 
 log = logging.getLogger(__name__)
-_LOAN_SECONDS = 3600  # As long as the core takes a fault to explain a failure.
 
 
 class Retries:
@@ -45,7 +44,7 @@ class Retries:
         elif isinstance(instruction.reason, HealthNews) and tracked.run and tracked.spec:
             pods = len(tracked.run.placement.nodes) * tracked.spec.restartable
             self._settle(tracked, pods)
-            self._lent[tracked] = pods, self._host.now() + _LOAN_SECONDS
+            self._lent[tracked] = pods, self._host.now() + BLAME
 
     def tick(self) -> None:
         for tracked, (_, until) in list(self._lent.items()):

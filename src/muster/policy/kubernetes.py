@@ -186,6 +186,8 @@ class Kubernetes:
     """Patterns of the field managers that apply manifests, besides all that do so server-side."""
     later_gates: tuple[str, ...] = ()
     """Patterns of scheduling gates that go only after Muster's, which then does not wait."""
+    jobs_per_namespace: Count = 20_000
+    """The most unended jobs that Muster takes from one namespace. Further ones wait outside."""
     explain_after: Duration = 3
     """How long a job waits before an Event says why."""
     refused_after: PositiveDuration = 30

@@ -7,6 +7,9 @@ from muster.core.api.instructions import Instruction
 from muster.core.api.model import Seconds
 from muster.core.api.reasons import Reason, StopReason
 
+BLAME: Seconds = 3600
+"""For how long a fault explains a failure. A collective can hang for half of that."""
+
 
 class FaultsMeasured(Event, frozen=True):
     """All the faults that a node's GPUs now report, each with the jobs that use that GPU."""

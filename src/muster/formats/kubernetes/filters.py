@@ -21,7 +21,7 @@ Taint = tuple[str, str, str]
 class Requirement(Struct, frozen=True):
     key: str
     operator: str
-    values: tuple[str, ...] = ()
+    values: frozenset[str] = frozenset()  # A list of thousands of nodes is tried on every node.
 
     def holds(self, labels: Mapping[str, str], name: str = "") -> bool:
         value = name if self.key == _NAME_FIELD else labels.get(self.key)
@@ -35,8 +35,8 @@ class Requirement(Struct, frozen=True):
             case "DoesNotExist":
                 return value is None
         try:
-            difference = int(value or "") - int(self.values[0])
-        except (ValueError, IndexError):
+            difference = int(value or "") - int(min(self.values))
+        except ValueError:
             return False
         return {"Gt": difference > 0, "Lt": difference < 0}.get(self.operator, False)
 
@@ -113,14 +113,22 @@ def required_terms(affinity: Json | None) -> list[Json]:
 
 
 def node_terms(terms: Iterable[Json]) -> Terms:
-    return tuple(
-        _requirements([*(term.get("matchExpressions") or ()), *(term.get("matchFields") or ())])
-        for term in terms
-    )
+    """Terms that each name some values of one key, as a list of nodes must, become a single one."""
+    named: dict[str, set[str]] = {}
+    others = []
+    for term in terms:
+        own = _requirements(
+            [*(term.get("matchExpressions") or ()), *(term.get("matchFields") or ())]
+        )
+        if len(own) == 1 and own[0].operator == "In":
+            named.setdefault(own[0].key, set()).update(own[0].values)
+        else:
+            others.append(own)
+    return (*((Requirement(key, "In", frozenset(named[key])),) for key in named), *others)
 
 
 def other_than(nodes: Iterable[str]) -> Terms:
-    return ((Requirement(_NAME_FIELD, "NotIn", tuple(sorted(map(real_name, nodes)))),),)
+    return ((Requirement(_NAME_FIELD, "NotIn", frozenset(map(real_name, nodes))),),)
 
 
 def selects(selector: Json | None, labels: Mapping[str, str]) -> bool:
@@ -134,6 +142,8 @@ def selects(selector: Json | None, labels: Mapping[str, str]) -> bool:
 
 def _requirements(items: Iterable[Json]) -> tuple[Requirement, ...]:
     return tuple(
-        Requirement(item.get("key", ""), item.get("operator", ""), tuple(item.get("values") or ()))
+        Requirement(
+            item.get("key", ""), item.get("operator", ""), frozenset(item.get("values") or ())
+        )
         for item in items
     )

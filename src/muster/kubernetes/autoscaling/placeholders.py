@@ -8,7 +8,6 @@ import asyncio
 import hashlib
 import logging
 from collections.abc import Callable, Coroutine, Iterable
-from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -79,6 +78,7 @@ class Placeholders:
         self._wanted: Wanted | None = None
         self._owners: list[Json] | None = None
         self._busy = False
+        self._deleted: set[str] = set()  # UIDs, from when a delete is sent until the pod is gone.
 
     def take(self, pod: Pod) -> bool:
         """Return whether it is a placeholder. Those take no room, since they make way at once."""
@@ -90,6 +90,7 @@ class Placeholders:
 
     def drop(self, uid: str) -> None:
         self._pods.pop(uid, None)
+        self._deleted.discard(uid)
 
     def keep(self, wanted: Wanted) -> None:
         """Begin to make these the only ones. One that has found its node has done its asking."""
@@ -153,9 +154,14 @@ class Placeholders:
         return None
 
     async def _delete(self, pod: Pod) -> None:
+        if (uid := pod.metadata.uid) in self._deleted or uid not in self._pods:
+            return
+        self._deleted.add(uid)
         write = delete(f"{self._path}/{pod.metadata.name}", pod.metadata)
-        with suppress(ApiError):  # It is tried again for as long as the pod is there.
+        try:
             await self._api.request(write.method, write.path, write.body)
+        except ApiError:
+            self._deleted.discard(uid)  # It is tried again for as long as the pod is there.
 
     async def _own_account(self) -> list[Json]:
         """Muster's service account owns them, so that none holds a node after an uninstall."""

@@ -27,12 +27,16 @@ class Pools:
         self.handed_over = 0  # Counts the jobs that have been given a real node.
         self._trouble: dict[Tracked, str] = {}  # What the jobs that wait have been told.
 
+    @property
+    def behind(self) -> bool:
+        return self._seen != (self._room.version, self._host.policy)
+
     def follow(self) -> None:
-        """Call this as soon as a node has changed, or the core may give it to a later job."""
+        """Call this as soon as nodes have changed, or the core may give one to a later job."""
         policy = self._host.policy
         if not (policy.kubernetes.pools or self._absent):
             return
-        if self._seen != (self._room.version, policy):
+        if self.behind:
             self._seen, self._present = (
                 (self._room.version, policy),
                 by_pool(self._room.parts(), policy),

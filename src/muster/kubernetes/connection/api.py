@@ -22,7 +22,7 @@ TERM_PREFIX = "muster-term-"
 STRATEGIC_PATCH = "application/strategic-merge-patch+json"
 
 _PAGE = 500
-_AT_ONCE = 16  # Of reads, and of writes.
+AT_ONCE = 16  # Of reads, and of writes.
 _REQUEST_SECONDS = 70  # A little over the server's own limit.
 Query = Mapping[str, str | int]
 T = TypeVar("T")
@@ -93,7 +93,7 @@ class Api:
         self.term: int | None = None
         """This leader's number in the Lease's count. Each fenced patch carries it."""
         self._session = session
-        self._reads, self._writes = asyncio.Semaphore(_AT_ONCE), asyncio.Semaphore(_AT_ONCE)
+        self._reads, self._writes = asyncio.Semaphore(AT_ONCE), asyncio.Semaphore(AT_ONCE)
 
     async def json(self, method: str, path: str, body: Any = None, **options: Any) -> Json:
         """Make a `request` and decode all of its answer."""

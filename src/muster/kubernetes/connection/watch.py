@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import random
 import time
 from collections.abc import Callable
@@ -17,6 +18,9 @@ from muster.kubernetes.connection.api import Api, ApiError
 log = logging.getLogger(__name__)
 _ABSENT_SECONDS = 10
 _STEADY_SECONDS = 15
+_BUSY = 50  # Changes in a second. Beyond it they are taken in batches, which costs far less CPU.
+_BATCH_SECONDS, _BATCH_BYTES = 0.1, 2**19
+_REPORTED_AT_ONCE = 500
 
 
 class HasMetadata(Protocol):
@@ -40,6 +44,7 @@ class Watch(Generic[T]):
     """Reports every object's versions in order, and its removal by UID.
 
     An `optional` collection is empty while its kind is not installed or may not be read.
+    `caught_up` is called after each batch of reports, before any other task runs.
     """
 
     def __init__(
@@ -52,13 +57,15 @@ class Watch(Generic[T]):
         *,
         unreadable: Callable[[Metadata, str], None] | None = None,
         optional: bool = False,
+        caught_up: Callable[[], None] = lambda: None,
     ) -> None:
         self.path = path
         self.trouble = ""
         """Why what was reported may be out of date, while it may be."""
         self._api, self._decode, self._optional = api, decode, optional
         self._changed, self._removed, self._unreadable = changed, removed, unreadable
-        self._known: set[str] = set()
+        self._caught_up = caught_up
+        self._known: dict[str, str] = {}  # Each object's version, by UID.
         self._version = ""
         self.absent = False
         """Whether its kind is not installed, or may not be read."""
@@ -68,7 +75,7 @@ class Watch(Generic[T]):
         """Whether it is in trouble, other than over a kind that it has never been let see."""
         return bool(self.trouble and (self._known or not self.absent))
 
-    async def load(self) -> None:
+    async def load(self, only_changes: bool = False) -> None:
         """Report all that exists now, and the removal of whatever was known and is missing."""
         self._version = ""
         try:
@@ -84,12 +91,17 @@ class Watch(Generic[T]):
             if error.status == 403 and self._known:
                 return  # Losing the right to read is not the objects' deletion.
             items, version = [], ""
-        present = {metadata.uid for metadata, _ in items}
-        for uid in self._known - present:
+        before, self._known = self._known, {each.uid: each.resource_version for each, _ in items}
+        for uid in before.keys() - self._known.keys():
             self._removed(uid)
-        self._known = present
-        for metadata, item in sorted(items, key=lambda pair: pair[0].created):
-            self._report(metadata, item)
+        items.sort(key=lambda pair: pair[0].created)
+        for count, (metadata, item) in enumerate(items, 1):
+            if not (only_changes and before.get(metadata.uid) == metadata.resource_version):
+                self._report(metadata, item)
+            if not before and count % _REPORTED_AT_ONCE == 0:
+                self._caught_up()
+                await asyncio.sleep(0)
+        self._caught_up()
         self._version = version
 
     async def run(self) -> None:
@@ -103,7 +115,7 @@ class Watch(Generic[T]):
                     await asyncio.sleep(0.05)  # In case something between closes every watch.
                 else:
                     await asyncio.sleep(_ABSENT_SECONDS if self.absent else 0)
-                    await self.load()
+                    await self.load(only_changes=True)
             except ApiError as error:
                 failures = 1 if time.monotonic() - began > _STEADY_SECONDS else failures + 1
                 # If watches keep failing but lists work, lists at least keep the picture fresh.
@@ -123,14 +135,19 @@ class Watch(Generic[T]):
             "allowWatchBookmarks": "true",
             "timeoutSeconds": str(seconds),
         }
-        rest = b""
+        rest, recent, last = b"", 0.0, time.monotonic()
         async with aclosing(self._api.stream(self.path, query, seconds + 15)) as chunks:
             async for chunk in chunks:
                 self.trouble = ""
                 *lines, rest = (rest + chunk).split(b"\n")
                 for line in lines:
                     self._apply(line)
-                await asyncio.sleep(0)  # A flood on one watch must not starve the others.
+                self._caught_up()
+                now = time.monotonic()
+                recent, last = recent * math.exp(last - now) + len(lines), now
+                gather = recent > _BUSY and len(chunk) < _BATCH_BYTES
+                # Even with no pause, a flood on one watch must not starve the others.
+                await asyncio.sleep(_BATCH_SECONDS * gather)
 
     def _apply(self, line: bytes) -> None:
         try:
@@ -145,11 +162,10 @@ class Watch(Generic[T]):
             self._version = _decode_object(change.object).metadata.resource_version
             return
         metadata, item = self._read(change.object)
-        self._version = metadata.resource_version
-        self._known.add(metadata.uid)
+        self._version = self._known[metadata.uid] = metadata.resource_version
         self._report(metadata, item)  # A deleted object's last state can hold its outcome.
         if change.type == "DELETED":
-            self._known.discard(metadata.uid)
+            del self._known[metadata.uid]
             self._removed(metadata.uid)
 
     def _read(self, raw: msgspec.Raw) -> tuple[Metadata, T | None]:

@@ -1,7 +1,7 @@
 """Files what the watches report: which pods belong to which workload, and what has changed."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from msgspec.structs import replace
 
@@ -9,15 +9,19 @@ from muster.driver import Host
 from muster.formats.kubernetes.objects import Metadata, Pod
 from muster.formats.kubernetes.options import CHECKPOINT
 from muster.formats.kubernetes.requests import Amounts, gpu_resources
+from muster.kubernetes.fair_queue import FairQueue
 from muster.kubernetes.state.assignment import group_of
 from muster.kubernetes.state.room import Room
 from muster.kubernetes.state.tracked import Member, Tracked
 from muster.kubernetes.workloads.kind import KubeWorkload, uid_key
 from muster.kubernetes.workloads.leader_workers import leader_name
 from muster.kubernetes.workloads.reader import ADDED_WORKERS, NODE_OWNERS, PODS, Reader
+from muster.kubernetes.workloads.surroundings import DEVICES, Topic, topics_of
 
 _CLOCK_SKEW = 10
 _FINISHED_KEPT = 64
+_MANY_PODS = 100
+_PAUSE_FOR_EACH_POD = 0.0002  # Several times what a look at one takes.
 
 
 class Index:
@@ -25,11 +29,13 @@ class Index:
 
     Pods and workloads arrive in any order, so they meet through a key, which a pod derives from its
     owner or labels (`Reader.owner`) and a workload lists in `KubeWorkload.keys`.
+    Nothing is examined before the first `flush`.
     """
 
     def __init__(self, host: Host, reader: Reader, examine: Callable[[Tracked], None]) -> None:
         self._claims = reader.surroundings.claims
-        self._claims.changed, self._claims.allocated = self._claims_changed, self.pod_changed
+        self._claims.changed = lambda namespace: self.reread((namespace, DEVICES))
+        self._claims.allocated = self.pod_changed
         self.room = Room(host, self._claims, self._flush_soon)
         self.reader = reader
         self.inheriting = True
@@ -52,21 +58,24 @@ class Index:
         self._shapes: dict[str, KubeWorkload] = {}  # Those children, by their owners' UIDs.
         self._shaped: dict[str, str] = {}  # The owners' UIDs, by their children's.
         self._dirty: dict[str, None] = {}
-        self._stale_claims: set[str] = set()  # Namespaces, or "" for all.
-        self._scheduled = False
+        self._put_off: set[str] = set()  # Keys that will be dirty in a moment.
+        self._unexamined = FairQueue[Tracked]()
+        self._readers: dict[Topic, dict[Tracked, None]] = {}
+        self._topics: dict[Tracked, tuple[Topic, ...]] = {}
+        self._stale: set[Topic] = set()
+        self._scheduled = True
 
     def use(self, reader: Reader) -> None:
         self.reader = reader
         self._namespaces |= reader.teams.keys()
         self.room.redescribe()
-        self.reread()
+        self.reread(("", ""))
 
-    def reread(self, namespace: str = "") -> None:
+    def reread(self, topic: Topic) -> None:
         """Have workloads read again, since something that they depend on has changed."""
-        for tracked in self._tracked.values():
-            if namespace in ("", tracked.workload.metadata.namespace) and not tracked.over:
-                tracked.edited = True
-                self.touch(tracked)
+        if topic in self._readers:
+            self._stale.add(topic)
+            self._flush_soon()
 
     def touch(self, tracked: Tracked) -> None:
         """Have a workload examined soon."""
@@ -84,9 +93,9 @@ class Index:
             tracked = self._by_uid[metadata.uid] = self._track(workload)
         else:
             return
-        for key in workload.keys:
-            self._tracked[key] = tracked
-        for uid in [uid for uid, claim in self._strays.items() if claim in workload.keys]:
+        new = [key for key in workload.keys if self._tracked.get(key) is not tracked]
+        self._tracked.update(dict.fromkeys(new, tracked))
+        for uid in [uid for uid, claim in self._strays.items() if claim in new] if new else ():
             del self._strays[uid]
             self.pod_changed(self._members[uid].pod)
         self.touch(tracked)
@@ -125,7 +134,7 @@ class Index:
                 member.request = self._request(pod)
             member.pod, member.key = pod, key
         self._by_key.setdefault(key, {})[uid] = member
-        self._touch(key)
+        self._touch_pods(key)
 
     def pod_removed(self, uid: str) -> None:
         self.room.charge(uid, "", None)
@@ -159,6 +168,13 @@ class Index:
     def knows(self, uid: str) -> bool:
         return uid in self._members or uid in self._by_uid
 
+    def has_seen(self, metadata: Metadata) -> bool:
+        """Whether this very version has come already, in the answer to a write."""
+        member, tracked = self._members.get(metadata.uid), self._by_uid.get(metadata.uid)
+        known = member.pod.metadata if member else tracked and tracked.workload.metadata
+        same = known and known.resource_version == metadata.resource_version
+        return bool(same) and not self.inheriting
+
     def claim_strays(self) -> None:
         """Treat as plain pods those GPU pods whose supposed workload has not turned up."""
         overdue = self._host.now() - self._host.policy.kubernetes.refused_after
@@ -166,30 +182,30 @@ class Index:
             self._strays[member.pod.metadata.uid] = member.key
             self.pod_changed(member.pod)
 
-    def flush(self) -> None:
-        """Examine now all that has been touched."""
+    def flush(self) -> bool:
+        """Examine what has been touched, for a slice of time. Return whether any is left."""
         self._scheduled = True
         try:
-            while self._dirty or self._stale_claims:
-                self._reread_claims()
-                keys, self._dirty = self._dirty, {}
-                for tracked in dict.fromkeys(filter(None, map(self._gather, keys))):
-                    self._examine(tracked)
+            self._gather_touched()
+            for tracked in self._unexamined.take():
+                self._examine(tracked)
         finally:
             self._scheduled = False
         self.room.report()
+        if left := bool(self._dirty or self._stale or self._unexamined):
+            self._flush_soon()
+        return left
 
-    def examine_followers(self) -> None:
-        """After a listing: look again at jobs that came in it before those that they follow."""
-        early = [tracked for tracked in self.by_id.values() if tracked.early]
-        while early:
-            for tracked in early:
-                self.touch(tracked)
-            self.flush()
-            left = [tracked for tracked in early if tracked.early]
-            early = left if len(left) < len(early) else []
+    def catch_up(self, tracked: Tracked) -> None:
+        """Examine one workload now, ahead of the others, for as long as it has been touched."""
+        self._gather_touched()
+        while self._unexamined.discard(tracked.namespace, tracked):
+            self._examine(tracked)
+            self._gather_touched()
 
     def forget(self, tracked: Tracked) -> None:
+        self._subscribe(tracked, ())
+        self._unexamined.discard(tracked.namespace, tracked)
         if tracked.parent:
             tracked.parent.added.pop(tracked, None)
         if self.by_id.get(tracked.workload.id) is tracked:
@@ -202,18 +218,26 @@ class Index:
     def _request(self, pod: Pod) -> Amounts:
         return self._claims.taken(pod, self.reader.policy.kubernetes)
 
-    def _claims_changed(self, namespace: str) -> None:
-        self._stale_claims.add(namespace)
-        self._flush_soon()
+    def _gather_touched(self) -> None:
+        while self._stale:
+            for tracked in self._readers.get(self._stale.pop(), ()):
+                if not tracked.over:
+                    tracked.edited = True
+                    self.touch(tracked)
+        while self._dirty:
+            keys, self._dirty = self._dirty, {}
+            for tracked in filter(None, map(self._gather, keys)):
+                self._unexamined.add(tracked.namespace, tracked)
 
-    def _reread_claims(self) -> None:
-        stale, self._stale_claims = self._stale_claims, set()
-        for tracked in self._tracked.values() if stale else ():
-            workload = tracked.workload
-            affected = not tracked.over and stale & {"", workload.metadata.namespace}
-            if affected and any(group.template.spec.resource_claims for group in workload.groups):
-                tracked.edited = True
-                self.touch(tracked)
+    def _subscribe(self, tracked: Tracked, topics: Collection[Topic]) -> None:
+        for topic in self._topics.pop(tracked, ()):
+            del self._readers[topic][tracked]
+            if not self._readers[topic]:
+                del self._readers[topic]
+        for topic in topics:
+            self._readers.setdefault(topic, {})[tracked] = None
+        if topics:
+            self._topics[tracked] = tuple(topics)
 
     def _with_shape(self, workload: KubeWorkload) -> KubeWorkload:
         """Give a TrainJob the groups of its JobSet, whichever of the two comes first."""
@@ -312,6 +336,7 @@ class Index:
     def _track(self, workload: KubeWorkload) -> Tracked:
         earlier = workload.metadata.created < self._began - _CLOCK_SKEW
         tracked = self.by_id[workload.id] = Tracked(workload, self.inheriting or earlier)
+        self._subscribe(tracked, topics_of(workload))
         return tracked
 
     def _update(self, tracked: Tracked, workload: KubeWorkload) -> None:
@@ -329,6 +354,8 @@ class Index:
         if tracked.run and old.generation != new.generation and sum(sizes[1]) < sum(sizes[0]):
             tracked.run.shrinking = tracked.suspendable
         tracked.edited |= sizes[0] != sizes[1] or _terms(before) != _terms(workload)
+        if tracked.edited:
+            self._subscribe(tracked, topics_of(workload))
 
     def _unfile(self, member: Member) -> None:
         self._unclaimed.discard(member)
@@ -336,7 +363,20 @@ class Index:
         del siblings[member.pod.metadata.uid]
         if not siblings:
             del self._by_key[member.key]
-        self._touch(member.key)
+        self._touch_pods(member.key)
+
+    def _touch_pods(self, key: str) -> None:
+        """A look passes over all of a workload's pods, so the changes of a large one gather."""
+        pods = len(self._by_key.get(key, ()))
+        if pods <= _MANY_PODS or self.inheriting:
+            self._touch(key)
+        elif key not in self._put_off:
+            self._put_off.add(key)
+            asyncio.get_running_loop().call_later(pods * _PAUSE_FOR_EACH_POD, self._touch_late, key)
+
+    def _touch_late(self, key: str) -> None:
+        self._put_off.remove(key)
+        self._touch(key)
 
     def _touch(self, key: str) -> None:
         self._dirty[key] = None

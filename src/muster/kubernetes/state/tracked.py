@@ -124,7 +124,7 @@ class Tracked:
 
     fresh: bool = True  # Nothing has been made of it yet.
     edited: bool = True  # Its spec must be read again.
-    early: bool = False  # It came before a job that it is to follow.
+    awaits: str = ""  # A job that it is to follow, and that is not known yet.
     withdrawn: bool = False  # The core has been told to forget it, but it may come back.
     rejected: bool = False
     over: bool = False  # It has ended for good.
@@ -137,6 +137,10 @@ class Tracked:
     meets_gates: bool = False  # Its pods have been seen with another controller's gate.
     complaint: str = ""  # The last thing that its owner was told is wrong.
     explained: tuple[str, Seconds] | None = None  # The last reason for waiting given, and when.
+
+    @property
+    def namespace(self) -> str:
+        return self.workload.metadata.namespace
 
     @property
     def live(self) -> list[Member]:

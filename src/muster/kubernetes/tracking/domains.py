@@ -37,8 +37,8 @@ class Domains:
         """The domains that no other exclusive job has."""
         label = tracked.workload.exclusive
         jobs = self._exclusive.get((tracked.workload.metadata.namespace, label), {})
-        taken = sorted({domain for job, domain in jobs.items() if domain and job is not tracked})
-        terms = ((Requirement(label, "NotIn", tuple(taken)),),)
+        taken = frozenset(domain for job, domain in jobs.items() if domain and job is not tracked)
+        terms = ((Requirement(label, "NotIn", taken),),)
         return ("exclusive-topology", terms) if taken else None
 
     def beside(self, parent: Tracked, level: str) -> tuple[str, Terms] | None:
@@ -46,7 +46,8 @@ class Domains:
         labels = self._labels(parent)
         for label in level_labels(level, self._index.reader.policy):
             if label in labels:
-                return f"its cluster's {level}", ((Requirement(label, "In", (labels[label],)),),)
+                same = Requirement(label, "In", frozenset([labels[label]]))
+                return f"its cluster's {level}", ((same,),)
         return None
 
     def _labels(self, tracked: Tracked) -> dict[str, str]:

@@ -1,5 +1,8 @@
 """Registers workloads with the core, as waiting or as running, and takes them out again."""
 
+from collections import Counter
+from itertools import islice
+
 from msgspec.structs import replace
 
 from muster.core.api.events import JobAdopted, JobCancelled, JobEdited, JobSubmitted
@@ -30,6 +33,9 @@ class Registry:
         """True during the first listing, when the record is asked about jobs' pasts."""
         self.host, self.index, self.notices = host, index, notices
         self.quotas, self.domains = Quotas(index), Domains(index)
+        self._taken = Counter[str]()  # Those jobs, by namespace.
+        self._outside: dict[str, dict[Tracked, None]] = {}  # What a full namespace has kept out.
+        self._followers: dict[str, dict[Tracked, None]] = {}  # By the id that each `awaits`.
 
     def holds(self, tracked: Tracked) -> bool:
         """Whether the core's job of this id is this workload, not an earlier one of its name."""
@@ -64,23 +70,44 @@ class Registry:
         workload = tracked.workload
         if workload.id in self.jobs and (tracked.withdrawn or not self.holds(tracked)):
             return  # Its id is not free until the core has ended the job that has it.
-        tracked.early = False
+        self._stop_waiting_outside(tracked)
+        if not self.holds(tracked) and tracked.enforced and self._keeps_out(tracked):
+            return
         if workload.problem:
             self.notices.queued(tracked)
         spec = self.read(tracked) if tracked.enforced and not workload.problem else None
         if spec is None or not spec.groups:
             self.withdraw(tracked)
         elif not self.holds(tracked) and (unknown := self._unknown_before(spec)):
-            tracked.edited = tracked.early = True  # Manifests are applied in any order.
-            if self.host.now() - spec.submitted > self.host.policy.kubernetes.explain_after + 1:
+            tracked.edited, tracked.awaits = True, unknown  # Manifests are applied in any order.
+            self._followers.setdefault(unknown, {})[tracked] = None
+            if self.host.now() >= self.patience(tracked):
                 message = f"It is to follow {unknown}, which is not a job that Muster knows."
                 self.notices.complain(tracked, "Incomplete", message)
         elif self.holds(tracked):
             self.edit(tracked, spec)
         elif not (tracked.rejected and spec == tracked.spec and self.host.scheduler.refusal(spec)):
-            self.jobs[spec.id], tracked.spec, tracked.rejected = tracked, spec, False
+            self._enter(tracked, spec)
             self.host.post(JobSubmitted(spec, self._past(tracked), self._ended_before(spec)))
             self.notices.queued(tracked)
+
+    def patience(self, tracked: Tracked) -> Seconds:
+        """When to tell the owner of a workload that the job which it `awaits` has not come."""
+        return tracked.workload.metadata.created + self.host.policy.kubernetes.explain_after + 1
+
+    def wake_followers(self, tracked: Tracked) -> None:
+        if tracked.workload.id in self._followers and (self.holds(tracked) or tracked.ending):
+            for follower in self._followers[tracked.workload.id]:
+                self.index.touch(follower)
+
+    def let_in(self) -> None:
+        """Queue what was kept out, as far as its namespace has room now."""
+        for namespace, outside in self._outside.items():
+            room = self.host.policy.kubernetes.jobs_per_namespace - self._taken[namespace]
+            for tracked in list(islice(outside, max(0, room))):
+                del outside[tracked]
+                tracked.edited = True
+                self.index.touch(tracked)
 
     def edit(self, tracked: Tracked, spec: JobSpec) -> None:
         if spec != tracked.spec:
@@ -89,6 +116,7 @@ class Registry:
 
     def withdraw(self, tracked: Tracked) -> None:
         """Have the core cancel the job. If the workload lives on, it can be queued again."""
+        self._stop_waiting_outside(tracked)
         if self.holds(tracked) and not tracked.withdrawn:
             tracked.withdrawn = True
             self.host.post(JobCancelled(tracked.workload.id, tracked.cancelled_by))
@@ -96,6 +124,7 @@ class Registry:
     def release(self, tracked: Tracked) -> None:
         """The core has ended its job, whose id is now free for another workload."""
         del self.jobs[tracked.workload.id]
+        self._taken[tracked.namespace] -= 1
         self.quotas.forget(tracked)
         tracked.withdrawn, tracked.run = False, None
         if successor := self.index.by_id.get(tracked.workload.id):
@@ -161,7 +190,7 @@ class Registry:
         gpu_class = gpu_class if any(group.gpus for group in spec.groups) else ""
         placement = placement_of(gpu_class, {group.name: slots[group.name] for group in groups})
         past = replace(self._past(tracked), runs=number)
-        self.jobs[spec.id], tracked.spec, tracked.rejected = tracked, spec, False
+        self._enter(tracked, spec)
         run = self.begin(tracked, placement, number, started)
         run.ready = ready
         self.host.post(JobAdopted(spec, placement, started, past, ready, stopping))
@@ -202,6 +231,30 @@ class Registry:
         if workload.autoscales:  # The rest are jobs of their own.
             return {name: nodes[: groups[name].pods] for name, nodes in slots.items()}
         return slots
+
+    def _enter(self, tracked: Tracked, spec: JobSpec) -> None:
+        self._stop_waiting_outside(tracked)
+        self._taken[tracked.namespace] += spec.id not in self.jobs
+        self.jobs[spec.id], tracked.spec, tracked.rejected = tracked, spec, False
+
+    def _keeps_out(self, tracked: Tracked) -> bool:
+        limit, namespace = self.host.policy.kubernetes.jobs_per_namespace, tracked.namespace
+        if full := self._taken[namespace] >= limit:
+            self._outside.setdefault(namespace, {})[tracked] = None
+            message = (
+                f"Namespace {namespace} has reached its limit of {limit:,} unended jobs "
+                "(kubernetes.jobs_per_namespace). This one joins the queue once others have ended."
+            )
+            self.notices.complain(tracked, "TooManyJobs", message)
+        return full
+
+    def _stop_waiting_outside(self, tracked: Tracked) -> None:
+        self._outside.get(tracked.namespace, {}).pop(tracked, None)
+        if job := tracked.awaits:
+            tracked.awaits = ""
+            del self._followers[job][tracked]
+            if not self._followers[job]:
+                del self._followers[job]
 
     def _obstacle(self, tracked: Tracked) -> str:
         """What is known to keep its pods from starting, wherever they were placed."""

@@ -18,12 +18,14 @@ class Rollouts:
         self._api, self._registry, self._writer = api, registry, writer
         # By rollout. For each replica: whether it outdates each revision that has been asked about.
         self._replicas: dict[str, dict[Tracked, dict[str, bool]]] = {}
+        self._running: dict[str, dict[str, set[Tracked]]] = {}  # By rollout, then revision.
 
     def note(self, tracked: Tracked) -> bool:
         """Report a replica. Return whether it waits while another revision runs."""
         if not (rollout := _rollout(tracked)):
             return False
         replicas, host = self._replicas.setdefault(rollout, {}), self._registry.host
+        others = self._note_run(tracked, rollout)
         if tracked.over or tracked.deleted:
             replicas.pop(tracked, None)
             if not replicas:
@@ -31,14 +33,14 @@ class Rollouts:
             return False
         known, running = replicas.setdefault(tracked, {}), {}
         if self._waits(tracked) and _owner(tracked) == "ReplicaSet":
-            running = {_revision(each): each for each in replicas if each.run}
+            running = {_revision(each): each for each in others}
             running.pop(_revision(tracked), None)
         for revision in running.keys() - known.keys():
             known[revision] = False
             self._writer.spawn(self._compare(tracked, running[revision], known))
         outdated = tuple(revision for revision in running if known[revision])
         if (own := tracked.workload.replica) and self._waits(tracked):
-            outdated = _lowest(own, [each.workload.replica for each in replicas if each.run])
+            outdated = _lowest(own, [each.workload.replica for each in others])
         if self._registry.holds(tracked):
             facts = rollout, _revision(tracked), outdated, host.policy.kubernetes.rollout_wait
             host.post(ReplicaSeen(tracked.workload.id, *facts))
@@ -54,6 +56,17 @@ class Rollouts:
         run.emptied = run.emptied or now
         found = any(self._waits(each) and _revision(each) != _revision(tracked) for each in others)
         return now - run.emptied < _SUCCESSOR_SECONDS and not found
+
+    def _note_run(self, tracked: Tracked, rollout: str) -> list[Tracked]:
+        """Return a replica that runs for each of the rollout's revisions."""
+        running = self._running.pop(rollout, {})
+        for replicas in running.values():
+            replicas.discard(tracked)
+        if tracked.run and not (tracked.over or tracked.deleted):
+            running.setdefault(_revision(tracked), set()).add(tracked)
+        if running := {revision: replicas for revision, replicas in running.items() if replicas}:
+            self._running[rollout] = running
+        return [next(iter(replicas)) for replicas in running.values()]
 
     def _waits(self, tracked: Tracked) -> bool:
         queued = self._registry.holds(tracked) and not tracked.run

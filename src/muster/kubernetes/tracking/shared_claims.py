@@ -24,11 +24,17 @@ class SharedClaims:
             for claim in group.template.spec.resource_claims:
                 if claim.resource_claim_name:
                     key = workload.metadata.namespace, claim.resource_claim_name
-                    self._users.setdefault(key, {})[tracked] = None
-                    self._choose(key)
+                    users = self._users.setdefault(key, {})
+                    users[tracked] = None
+                    payer = next(iter(users))
+                    settled = payer.run or (not tracked.run and self._could_start(payer))
+                    if tracked is payer or not settled:
+                        self._choose(key)
+                    elif not _is_user(tracked):
+                        del users[tracked]
 
     def _choose(self, key: ClaimKey) -> None:
-        users = [each for each in self._users.pop(key) if each.run or not (each.over or each.gone)]
+        users = list(filter(_is_user, self._users.pop(key)))
         before = self._payers.pop(key, None)
         if not users:
             return
@@ -55,3 +61,7 @@ class SharedClaims:
         if not (spec and self._registry.holds(tracked)):
             return False
         return not (spec.held or scheduler.refusal(spec))
+
+
+def _is_user(tracked: Tracked) -> bool:
+    return bool(tracked.run) or not (tracked.over or tracked.gone)

@@ -1,15 +1,16 @@
 """Finds out what keeps an admitted job's pods from running, once they have been created."""
 
 from collections.abc import Callable
+from functools import partial
 
 from muster.core.api.events import StartDelayed
 from muster.core.api.model import Seconds
 from muster.formats.kubernetes.objects import Json, Pod
 from muster.kubernetes import marks
-from muster.kubernetes.connection.api import Api, ApiError
+from muster.kubernetes.connection.api import Api
 from muster.kubernetes.state.tracked import Member, Tracked, TrackedRun
 from muster.kubernetes.tracking.registry import Registry
-from muster.kubernetes.writing.writer import Writer
+from muster.kubernetes.tracking.warnings import BySubject, Warnings
 
 _CANNOT_START = {
     "CreateContainerConfigError",
@@ -25,9 +26,13 @@ _CANNOT_SET_UP = {"FailedAttachVolume", "FailedCreatePodSandBox", "FailedMapVolu
 
 class Stalls:
     def __init__(
-        self, api: Api, registry: Registry, writer: Writer, give_up: Callable[[Tracked, str], None]
+        self,
+        api: Api,
+        registry: Registry,
+        warnings: Warnings,
+        give_up: Callable[[Tracked, str], None],
     ) -> None:
-        self._api, self._writer, self._give_up = api, writer, give_up
+        self._api, self._warnings, self._give_up = api, warnings, give_up
         self._host, self._index = registry.host, registry.index
 
     def look(self, tracked: Tracked, run: TrackedRun) -> Seconds:
@@ -44,7 +49,7 @@ class Stalls:
             bound = next((member for member in pending if member.pod.spec.node_name), None)
             if bound and now - run.events_read >= settings.refused_after:
                 run.events_read = now
-                self._writer.spawn(self._read_events(tracked, run, bound))
+                self._warnings.ask(tracked, partial(self._read_events, tracked, run, bound))
         if cause != run.stall:
             run.stalled_since = run.stalled_since if run.stall else now
             run.stall = cause
@@ -75,18 +80,20 @@ class Stalls:
             return f"its scheduler {pod.spec.scheduler_name} has not bound pod {name}"
         return ""
 
-    async def _read_events(self, tracked: Tracked, run: TrackedRun, member: Member) -> None:
+    async def _read_events(
+        self, tracked: Tracked, run: TrackedRun, member: Member, warnings: BySubject
+    ) -> None:
         """A warning stands until the kubelet reports progress."""
         pod = member.pod.metadata
-        path = f"/api/v1/namespaces/{pod.namespace}/events"
-        try:
+        path, events = f"/api/v1/namespaces/{pod.namespace}/events", []
+        if any(map(_of_setting_up, warnings.get(pod.uid, ()))):
             events = await self._api.items(path, fieldSelector=f"involvedObject.uid={pod.uid}")
-        except ApiError:
-            return  # It is asked again while the pod is pending.
         last = max(filter(_of_setting_up, events), key=_version, default={})
         warned = last.get("reason") in _CANNOT_SET_UP
-        run.last_warning = member, str(last.get("message", last["reason"])) if warned else ""
-        self._index.touch(tracked)
+        heard = str(last.get("message", last["reason"])) if warned else ""
+        if heard or run.last_warning[1]:
+            run.last_warning = member, heard
+            self._index.touch(tracked)
 
 
 def _waiting(pod: Pod) -> str:

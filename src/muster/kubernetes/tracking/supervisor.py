@@ -21,6 +21,7 @@ from muster.kubernetes.tracking.registry import Registry
 from muster.kubernetes.tracking.rollouts import Rollouts
 from muster.kubernetes.tracking.shrinking import needed_places, spare_places
 from muster.kubernetes.tracking.stalls import Stalls
+from muster.kubernetes.tracking.warnings import Warnings
 from muster.kubernetes.writing.writer import Writer
 from muster.kubernetes.writing.writes import blockers, halted
 
@@ -32,9 +33,9 @@ class PodSupervisor:
     def __init__(self, api: Api, registry: Registry, writer: Writer, rollouts: Rollouts) -> None:
         self._registry, self._rollouts = registry, rollouts
         self._host, self._room = registry.host, registry.index.room
-        self._missing_pods = MissingPods(api, writer, self.give_up)
+        self._missing_pods = MissingPods(Warnings(api, writer), self.give_up)
         self._added = AddedWorkers(registry)
-        self._stalls = Stalls(api, registry, writer, self.give_up)
+        self._stalls = Stalls(api, registry, Warnings(api, writer), self.give_up)
 
     def look(self, tracked: Tracked, run: TrackedRun) -> Seconds | None:
         """Act on what has become of a run. Return when to look again even if nothing is heard."""

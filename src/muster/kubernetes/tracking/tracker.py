@@ -25,6 +25,7 @@ from muster.formats.kubernetes.pools import is_absent
 from muster.formats.values import format_timestamp
 from muster.kubernetes import marks
 from muster.kubernetes.connection.api import Api
+from muster.kubernetes.fair_queue import FairQueue
 from muster.kubernetes.health import report_failures
 from muster.kubernetes.launched import asks_requeue
 from muster.kubernetes.state.index import Index
@@ -55,20 +56,25 @@ class Tracker:
         self._shared_claims = SharedClaims(self.registry)
         self._due: dict[Tracked, Seconds] = {}
         self._rejected: set[Tracked] = set()
+        self._to_judge_again = FairQueue[Tracked]()
         self._room_version = 0
 
     def tick(self) -> None:
         """Look again at whatever depends on the time."""
         now = self.host.now()
-        due = [tracked for tracked, when in self._due.items() if when <= now]
+        for tracked in [tracked for tracked, when in self._due.items() if when <= now]:
+            del self._due[tracked]
+            self.index.touch(tracked)
+        self.registry.let_in()
         if self._room_version != self.index.room.version:
             self._room_version = self.index.room.version
             for tracked in self._rejected:
-                tracked.edited = True
-            due += self._rejected
-        for tracked in due:
-            self._due.pop(tracked, None)
+                self._to_judge_again.add(tracked.namespace, tracked)
+        # A rejection takes a pass over the nodes, and in a large cluster one is always changing.
+        for tracked in self._to_judge_again.take():
+            tracked.edited |= tracked.rejected
             self.index.touch(tracked)
+            self.index.catch_up(tracked)
 
     def apply(self, instruction: Instruction) -> None:
         """Change what a workload should be. The writes follow when it is next examined."""
@@ -152,12 +158,14 @@ class Tracker:
             self._shared_claims.note(tracked)
             self.examine(tracked)
             self._shared_claims.note(tracked)
+            self.registry.wake_followers(tracked)
         except Exception:
             log.exception("%s could not be handled.", workload.id)
             self.notices.complain(tracked, "Invalid", "Muster cannot handle it: see Muster's log.")
 
     def examine(self, tracked: Tracked) -> None:
         """Tell the core what is new about a workload, and begin any writes that it needs."""
+        now = self.host.now()
         if tracked.fresh:
             self._meet(tracked)
         if tracked in self.index.checkpointed:
@@ -174,9 +182,11 @@ class Tracker:
             self.supervisor.place_again(tracked, tracked.run)
         due = self.supervisor.look(tracked, tracked.run) if tracked.run else None
         due = self._clear_leftovers(tracked) or due
-        soon = tracked.early or (tracked.workload.outdated and tracked.enforced)
+        soon = tracked.workload.outdated and tracked.enforced
         if self._rollouts.note(tracked) or (soon and not (tracked.run or tracked.over)):
-            due = self.host.now() + 1
+            due = now + 1
+        elif tracked.awaits and (when := self.registry.patience(tracked)) > now:
+            due = when
         elif tracked.refused_by and not (tracked.run or tracked.over):
             due = min(tracked.refused_by.values())
         if due is None:

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from muster.core.api.events import NodesMayBeAdded, NodeUpdated
+from muster.core.api.events import NodeRemoved, NodesMayBeAdded, NodeUpdated
 from muster.core.api.model import JobSpec, NodeSpec
 from muster.core.api.reasons import Reason
 from muster.core.scheduler import Scheduler
@@ -15,8 +15,6 @@ from muster.kubernetes.connection.api import Api
 from muster.kubernetes.connection.watch import Watch
 from muster.kubernetes.dra.inventory import Inventory
 
-_REBUILD_SECONDS = 600  # A scheduler remembers every shape of job that it is asked about.
-
 
 class Feasibility:
     def __init__(self, host: Host, inventory: Inventory | None = None) -> None:
@@ -26,7 +24,8 @@ class Feasibility:
         self._parts: dict[str, list[NodeSpec]] = {}
         self._nodes: dict[str, Node] = {}
         self._scheduler: Scheduler | None = None
-        self._built = 0.0
+        self._given: dict[str, NodeSpec] = {}  # What that scheduler has been told.
+        self._stale = False
 
     def watch(self, api: Api) -> Watch[Any]:
         decode = msgspec.json.Decoder(Node).decode
@@ -34,14 +33,21 @@ class Feasibility:
 
     def refusal(self, spec: JobSpec) -> Reason | None:
         policy, now = self._host.policy, self._host.now()
-        stale = now - self._built > _REBUILD_SECONDS
-        if stale or not self._scheduler or self._scheduler.policy is not policy:
-            self._scheduler, self._built = Scheduler(policy), now
+        if not self._scheduler or self._scheduler.policy is not policy:
+            self._scheduler, self._given, self._stale = Scheduler(policy), {}, True
             self._scheduler.handle(NodesMayBeAdded(), now)
-            nodes, describe = self._nodes.values(), self._inventory.describe
-            parts = [part for node in nodes for part in describe(node, policy)]
-            for part in at_full_size(parts, policy):
-                self._scheduler.handle(NodeUpdated(part), now)
+            for name in self._nodes:
+                self._describe(name)
+        if self._stale:
+            present = [part for parts in self._parts.values() for part in parts]
+            parts = {part.name: part for part in at_full_size(present, policy)}
+            for name in self._given.keys() - parts.keys():
+                self._scheduler.handle(NodeRemoved(name), now)
+            for name, part in parts.items():
+                if (before := self._given.get(name)) is not part and before != part:
+                    self._scheduler.handle(NodeUpdated(part), now)
+            self._scheduler.decide(now)  # Which forgets the nodes that were removed.
+            self._given, self._stale = parts, False
         return self._scheduler.refusal(spec)
 
     def _changed(self, node: Node) -> None:
@@ -53,10 +59,10 @@ class Feasibility:
         if node := self._nodes.get(name):
             parts = self._inventory.describe(node, self._host.policy)
             if parts != self._parts.get(name):
-                self._parts[name], self._scheduler = parts, None
+                self._parts[name], self._stale = parts, True
 
     def _removed(self, uid: str) -> None:
         if node := self._nodes.pop(name := self._names.pop(uid, ""), None):
             self._inventory.forget(node)
-            self._scheduler = None
+            self._stale = True
             del self._parts[name]

@@ -47,7 +47,7 @@ class Webhook:
     @asynccontextmanager
     async def serving(self, address: str, port: int) -> AsyncIterator[None]:
         watches = [self._feasibility.watch(self._api)]
-        watches += self._surroundings.watches(self._api, lambda namespace: None)
+        watches += self._surroundings.watches(self._api, lambda topic: None)
         try:
             await self._upkeep.load_certificate()
         except ApiError as error:

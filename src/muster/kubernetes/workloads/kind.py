@@ -223,7 +223,11 @@ def template_edits(
     edits = []
     if group.template.metadata is None:
         edits.append(put(f"{group.pointer}/metadata", {"annotations": annotations}))
-    elif annotations != group.annotations:
+    elif had := group.annotations:  # One by one, since the driver drops long values of others'.
+        at = f"{group.pointer}/metadata/annotations"
+        edits += [{"op": "remove", "path": at + pointer(k)} for k in had if k not in annotations]
+        edits += [put(at + pointer(k), v) for k, v in annotations.items() if had.get(k) != v]
+    elif annotations:
         edits.append(put(f"{group.pointer}/metadata/annotations", annotations))
     before = [each.name for each in group.template.spec.scheduling_gates]
     others = [name for name in before if name != marks.GATE and name not in drop]

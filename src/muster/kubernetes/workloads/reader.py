@@ -206,7 +206,7 @@ class Reader:
             images=tuple(dict.fromkeys(filter(None, (each.image for each in containers)))),
             **fields,
         )
-        check_size(spec)
+        check_size(spec, running)
         specs = {group.name: group.template.spec for group in groups}
         claims, namespace = self.surroundings.claims, metadata.namespace
         return with_claims(spec, specs, namespace, claims, self.policy, running)

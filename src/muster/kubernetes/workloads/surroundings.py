@@ -12,7 +12,12 @@ from muster.kubernetes.connection.api import Api
 from muster.kubernetes.connection.shelf import Shelf
 from muster.kubernetes.connection.watch import Watch
 from muster.kubernetes.dra.claims import Claims
+from muster.kubernetes.workloads.kind import KubeWorkload
 from muster.kubernetes.workloads.parents import Parents
+
+Topic = tuple[str, str]
+"""A namespace, or "" for all, and what has changed in it, or "" for what bears on any workload."""
+DEVICES, PARENTS = "resourceClaims", "parents"
 
 
 class _Setting(msgspec.Struct):
@@ -34,19 +39,24 @@ class Surroundings:
         """Those for devices."""
         self.parents = Parents()
 
-    def watches(self, api: Api, changed: Callable[[str], None]) -> list[Watch[Any]]:
-        """`changed` gets the namespace that is affected, or "" for all."""
-
+    def watches(self, api: Api, changed: Callable[[Topic], None]) -> list[Watch[Any]]:
         def tell(item: _Setting) -> None:
-            changed(item.metadata.namespace or item.spec.get("claimRef", {}).get("namespace", ""))
+            changed((item.metadata.namespace, ""))
+
+        def of_claim(claim: _Setting) -> None:
+            changed(_volume(claim.metadata.namespace, claim.metadata.name))
+
+        def of_volume(volume: _Setting) -> None:
+            if claim := volume.spec.get("claimRef"):
+                changed(_volume(claim.get("namespace", ""), claim.get("name", "")))
 
         return [
-            *self.parents.watches(api, changed),
+            *self.parents.watches(api, lambda namespace: changed((namespace, PARENTS))),
             *self.claims.watches(api),
             self._limit_ranges.watch(api, "/api/v1/limitranges", tell),
             self._runtime_classes.watch(api, "/apis/node.k8s.io/v1/runtimeclasses", tell),
-            self._claims.watch(api, "/api/v1/persistentvolumeclaims", tell),
-            self._volumes.watch(api, "/api/v1/persistentvolumes", tell),
+            self._claims.watch(api, "/api/v1/persistentvolumeclaims", of_claim),
+            self._volumes.watch(api, "/api/v1/persistentvolumes", of_volume),
             self._storage_classes.watch(api, "/apis/storage.k8s.io/v1/storageclasses", tell),
         ]
 
@@ -97,6 +107,23 @@ class Surroundings:
             if not (storage and storage.binding == "WaitForFirstConsumer"):
                 return f"PersistentVolumeClaim {name} has no volume yet"
         return ""
+
+
+def topics_of(workload: KubeWorkload) -> set[Topic]:
+    """The changes after which it must be read again."""
+    namespace = workload.metadata.namespace
+    topics = {("", ""), (namespace, "")}
+    if not workload.kind.suspend_path:
+        topics.add((namespace, PARENTS))
+    for spec in (group.template.spec for group in workload.templates):
+        topics.update(_volume(namespace, name) for name in _claim_names(spec))
+        if spec.resource_claims:
+            topics |= {("", DEVICES), (namespace, DEVICES)}
+    return topics
+
+
+def _volume(namespace: str, claim: str) -> Topic:
+    return namespace, f"volume {claim}"
 
 
 def _claim_names(spec: PodSpec) -> list[str]:

@@ -6,19 +6,22 @@ import hashlib
 import heapq
 import itertools
 import logging
-from collections import deque
+
+import msgspec
 
 from muster.core.api.model import Seconds
 from muster.driver import Host
-from muster.formats.kubernetes.objects import Json, Metadata
+from muster.formats.kubernetes.objects import Metadata
 from muster.formats.values import format_timestamp
 from muster.kubernetes.connection.api import Api, ApiError
+from muster.kubernetes.fair_queue import FairQueue
 from muster.kubernetes.state.tracked import Tracked
 from muster.kubernetes.workloads.kind import KubeKind
 
 log = logging.getLogger(__name__)
 _PER_SECOND = 25
-_BACKLOG = 10_000
+_BACKLOG = 10_000  # For each namespace.
+_EXPLAINING_SECONDS = 0.01  # At a time.
 _REPEAT_AFTER = 3000  # Kubernetes drops an Event after an hour.
 _LONGEST_BETWEEN_LOOKS = 300
 
@@ -26,7 +29,8 @@ _LONGEST_BETWEEN_LOOKS = 300
 class Notices:
     def __init__(self, api: Api, host: Host) -> None:
         self._api, self._host = api, host
-        self._unsent: deque[Json] = deque(maxlen=_BACKLOG)
+        self._unsent = FairQueue[tuple[str, bytes]]()  # With the namespace.
+        self._unexplained = FairQueue[Tracked]()
         self._waiting: list[tuple[Seconds, int, Tracked]] = []
         self._queued_at: dict[Tracked, Seconds] = {}
         self._order = itertools.count()
@@ -71,7 +75,8 @@ class Notices:
             "lastTimestamp": now,
             "count": 1,
         }
-        self._unsent.append(event)
+        if self._unsent.count(namespace := metadata.namespace) < _BACKLOG:
+            self._unsent.add(namespace, (namespace, msgspec.json.encode(event)))
         self._wake.set()
 
     def queued(self, tracked: Tracked) -> None:
@@ -85,7 +90,7 @@ class Notices:
         while True:
             self._explain()
             if self._unsent:
-                await self._send(self._unsent.popleft())
+                await self._send(*self._unsent.pop())
                 await asyncio.sleep(1 / _PER_SECOND)
                 continue
             self._wake.clear()
@@ -95,10 +100,10 @@ class Notices:
 
     def _explain(self) -> None:
         now, scheduler = self._host.now(), self._host.scheduler
-        for _ in range(500):
-            if self._unsent or not self._waiting or self._waiting[0][0] > now:
-                return
+        while self._waiting and self._waiting[0][0] <= now:
             *_, tracked = heapq.heappop(self._waiting)
+            self._unexplained.add(tracked.namespace, tracked)
+        for tracked in self._unexplained.take(_EXPLAINING_SECONDS):
             job = tracked.workload.id
             if tracked.run or tracked.over or tracked.gone or job not in scheduler:
                 del self._queued_at[tracked]
@@ -114,17 +119,21 @@ class Notices:
                 self.about(workload.kind, workload.metadata, "Waiting", text, False, str(now))
             waited = now - self._queued_at[tracked]
             self._look_at(tracked, now + min(max(1, waited), _LONGEST_BETWEEN_LOOKS))
+            if self._unsent:
+                return  # An explanation that waited in line would be out of date when it was sent.
 
     def _look_at(self, tracked: Tracked, when: Seconds) -> None:
         heapq.heappush(self._waiting, (when, next(self._order), tracked))
 
-    async def _send(self, event: Json) -> None:
-        path = f"/api/v1/namespaces/{event['metadata']['namespace']}/events"
-        try:
-            await self._api.request("POST", path, event)
-        except ApiError as error:
-            if error.passing:
-                self._unsent.appendleft(event)
-                await asyncio.sleep(error.pause(5))
-            elif error.status != 409:
-                log.warning("An Event was not written to %s: %s", path, error)
+    async def _send(self, namespace: str, event: bytes) -> None:
+        path = f"/api/v1/namespaces/{namespace}/events"
+        while True:
+            try:
+                await self._api.request("POST", path, msgspec.Raw(event))
+            except ApiError as error:
+                if error.passing:
+                    await asyncio.sleep(error.pause(5))
+                    continue
+                if error.status != 409:
+                    log.warning("An Event was not written to %s: %s", path, error)
+            return

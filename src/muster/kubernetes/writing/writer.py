@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
@@ -9,10 +10,10 @@ from typing import Any
 import msgspec
 
 from muster.errors import InvalidInput
-from muster.kubernetes.connection.api import Api, ApiError
+from muster.kubernetes.connection.api import AT_ONCE, Api, ApiError
 from muster.kubernetes.state.index import Index
 from muster.kubernetes.state.tracked import Tracked
-from muster.kubernetes.workloads.pods import decode_pod
+from muster.kubernetes.workloads.lean import lean_pod, lean_workload
 from muster.kubernetes.writing.writes import Step, next_steps
 
 log = logging.getLogger(__name__)
@@ -23,6 +24,8 @@ class Writer:
     def __init__(self, api: Api, index: Index, refused: Callable[[Tracked, str], None]) -> None:
         self._api, self._index, self._refused = api, index, refused
         self._busy: set[Tracked] = set()
+        # So that few of one namespace's writes are ever in line ahead of another's.
+        self._turns = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(AT_ONCE))
         self._tasks: set[asyncio.Task[None]] = set()
 
     def reconcile(self, tracked: Tracked) -> None:
@@ -50,15 +53,18 @@ class Writer:
     async def _work_on(self, tracked: Tracked) -> None:
         failures = refusals = 0
         try:
-            self._index.flush()
-            while steps := self._steps(tracked):
+            self._index.catch_up(tracked)
+            steps = self._steps(tracked)
+            while steps:
                 if len(steps) == 1:
                     results = [await self._take(tracked, steps[0])]
                 else:
                     results = await asyncio.gather(*(self._take(tracked, step) for step in steps))
-                self._index.flush()
+                self._index.touch(tracked)
+                self._index.catch_up(tracked)
                 error = next(filter(None, results), None)
-                if not error and self._steps(tracked) == steps:
+                taken, steps = steps, self._steps(tracked)
+                if not error and steps == taken:
                     error = ApiError(409, "Something in the cluster undoes Muster's change.")
                 if not error:
                     failures = refusals = 0
@@ -71,16 +77,18 @@ class Writer:
                     self._refused(tracked, str(error))
                 if failures > 1 or error.passing:
                     await asyncio.sleep(error.pause(failures - 1))
-                    self._index.flush()
+                self._index.catch_up(tracked)
+                steps = self._steps(tracked)
         finally:
             self._busy.discard(tracked)
 
     async def _take(self, tracked: Tracked, step: Step) -> ApiError | None:
         write, member = step
         try:
-            answer = await self._api.request(
-                write.method, write.path, write.body, content_type=write.content_type, tries=1
-            )
+            async with self._turns[tracked.namespace]:
+                answer = await self._api.request(
+                    write.method, write.path, write.body, content_type=write.content_type, tries=1
+                )
         except ApiError as error:
             if error.status in (409, 422):
                 with suppress(ApiError):
@@ -91,14 +99,15 @@ class Writer:
             self._absorb(tracked, step, answer)
         elif member:
             member.forced, member.deleted = "gracePeriodSeconds" in write.body, True
-        self._index.touch(tracked)
         return None
 
     def _absorb(self, tracked: Tracked, step: Step, answer: bytes) -> None:
         """Use an answer without waiting for the watch, which alone adds and removes objects."""
         with suppress(msgspec.ValidationError, InvalidInput):
             if step[1] or not tracked.suspendable:
-                if self._index.knows((pod := decode_pod(answer)).metadata.uid):
+                if self._index.knows((pod := lean_pod(answer)).metadata.uid):
                     self._index.pod_changed(pod)
-            elif self._index.knows((workload := tracked.workload.kind.decode(answer)).metadata.uid):
-                self._index.workload_changed(workload)
+            else:
+                workload = lean_workload(tracked.workload.kind, answer)
+                if self._index.knows(workload.metadata.uid):
+                    self._index.workload_changed(workload)

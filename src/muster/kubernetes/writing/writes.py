@@ -138,8 +138,10 @@ def _remark(tracked: Tracked) -> Write | None:
 
 
 def _warning_changes(tracked: Tracked, metadata: Metadata) -> dict[str, str | None]:
-    wanted, shown = tracked.warning.get, metadata.annotations.get
     keys = (marks.STOP_AT, marks.STOP_REASON, marks.NOTICE)
+    if not tracked.warning and metadata.annotations.keys().isdisjoint(keys):
+        return {}
+    wanted, shown = tracked.warning.get, metadata.annotations.get
     return {key: wanted(key) for key in keys if wanted(key) != shown(key)}
 
 

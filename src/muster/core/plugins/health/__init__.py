@@ -8,6 +8,7 @@ import msgspec
 from muster.core import tuning
 from muster.core.api.events import Event
 from muster.core.api.health import (
+    BLAME,
     FaultsMeasured,
     HardwareFault,
     NodeChecked,
@@ -171,7 +172,7 @@ class HealthPlugin(Plugin):
     def _excuse(self, job: Job, run: Run) -> StopReason | None:
         struck, when, fault = self._struck.pop(job, (None, 0, None))
         excused = self._excused.get(job, 0)
-        if struck is not run or self.state.now - when > tuning.BLAME or excused >= tuning.EXCUSES:
+        if struck is not run or self.state.now - when > BLAME or excused >= tuning.EXCUSES:
             return None
         self._excused[job] = excused + 1
         return fault
