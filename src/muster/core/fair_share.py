@@ -29,12 +29,16 @@ def head_start(account: Account) -> float:
 
 def has_smaller_waiting(state: State, account: Account, than: Bucket) -> bool:
     """Whether jobs of this account that stand level with the bucket would take its room."""
-    return any(
-        other.priority is than.priority
-        or (other.priority is Priority.HIGH and priority_among_teams(state, other) <= than.priority)
-        for other in account.buckets
-        if other.gpus < than.gpus and other.priority >= than.priority and other.waiting
-    )
+    for other in account.buckets:
+        if other.gpus < than.gpus and other.priority >= than.priority and other.waiting:
+            if other.priority is than.priority:
+                return True
+            if (
+                other.priority is Priority.HIGH
+                and priority_among_teams(state, other) <= than.priority
+            ):
+                return True
+    return False
 
 
 def owed(state: State, bucket: Bucket) -> float | None:
@@ -47,7 +51,9 @@ def owed(state: State, bucket: Bucket) -> float | None:
     rivals = {
         account.team: account
         for account in own.pool.accounts.values()
-        if account.team != own.team and has_smaller_waiting(state, account, bucket)
+        if account.buckets
+        and account.team != own.team
+        and has_smaller_waiting(state, account, bucket)
     }
     return _shortfalls(state, [own, *rivals.values()])[0] if rivals else None
 

@@ -77,7 +77,7 @@ class Scheduler:
         again, pending.stops = pending.stops or pending.nodes, False
         if not again:
             self._cycle(state)
-        self._again = state.hooks.after_cycle(again)
+        self._again = state.hooks.after_cycle(again or pending.unfinished)
         if state.cluster.removed:
             nodes.sweep(state)
         instructions, state.out = state.out, []
@@ -96,7 +96,7 @@ class Scheduler:
         state = self._state
         with state.what_if():
             state.advance(now)
-            state.journal.keep(state.cluster, "cursor", "scorer")
+            state.journal.keep(state.cluster, "cursor", "searched", "scorer")
             state.cluster.scorer = None  # It learns from what it is shown.
             yield state
 

@@ -39,11 +39,22 @@ START_SLACK = MINUTE  # What a claimant's start may lag its victims' stop.
 SEARCHES = (2 * MINUTE, HOUR)  # The least and the most time between a bucket's searches.
 URGENT_SEARCHES = (30, 5 * MINUTE)  # The same for a claimant that insists.
 SEARCH_THINNING = 4  # In between, its wait so far divided by this: old failures tend to last.
-NODES_COMPARED = 12  # Beyond those needed. A search still fails only once it has seen all nodes.
+NODES_COMPARED = 12  # Beyond those needed.
+MOST_NODES = 300  # Then a search takes what it has. One that insists goes on until it has any.
 VICTIM_NODES = 24  # In its place for stops, where a wider choice finds a nearer checkpoint.
+VICTIM_JOBS = 64  # Looked at together, where it is their quota that is needed and not their nodes.
+CAPPED_NODE = 4  # What a node counts for if its cap needs victims elsewhere: a dear search.
 DOMAINS_COMPARED = 3  # Each takes a whole search, and the most promising come first.
+DOMAINS_RANKED = 64  # At a time, to find those. Some of so many are as good as the best.
+DOMAINS_OPENED = 12  # The fullest blocks, say, whose racks are compared when free room is chosen.
 QUOTA_SAMPLE = 200  # Running jobs that say well enough when a large pool will free quota.
 LOOK_AGAIN = MINUTE  # For the few waits whose end no event announces.
+
+# Long queues. Effort is counted in the nodes that searches look at.
+DECISION_EFFORT = 500  # Some milliseconds, after which the driver gets a word in.
+TURN_EFFORT = 3  # What a bucket's turn counts for, beside its searches.
+MANY_BUCKETS = 64  # With more, the queue is crowded, and is not sorted anew for each event.
+ORDER_LASTS = MINUTE  # For so long instead. A running team's score changes by less than 1% in it.
 
 # Backfill and reservations.
 BACKFILL_QUANTILE = 0.9  # Of similar jobs' run times, which must fit: a late one delays a gang.

@@ -5,12 +5,14 @@ order, not of right, so a wrong guess about a run time can delay a job but never
 """
 
 import math
+from itertools import chain, islice
 
 from muster.core import quota, tuning
 from muster.core.api.model import Seconds
 from muster.core.backfill import yields_to
 from muster.core.backfill.rationing import drop, is_huge, may_reserve, set_nodes, wants
 from muster.core.fair_share import behind, owed
+from muster.core.placement.counters import room_for
 from muster.core.preemption.rights import Rights
 from muster.core.preemption.victims import Prices, VictimSearch
 from muster.core.state import Bucket, Job, Node, State
@@ -109,7 +111,7 @@ def has_gained(state: State, bucket: Bucket, freed: int) -> bool:
 def _could_improve(state: State, reservation: Reservation) -> bool:
     """Whether a node of its domain is free for one of its pods, and is nobody's yet."""
     cluster, shape = state.cluster, reservation.bucket.shape
-    free = cluster.free.at_least(shape.lead.gpus) & shape.lead.allowed & ~state.cluster.reserved
+    free = room_for(cluster, shape.lead.gpus, shape.lead.allowed & ~cluster.reserved)
     if not (free and reservation.nodes):
         return False
     domains = cluster.domains(cluster.depth(shape.spec.within))
@@ -139,16 +141,16 @@ def when_quota_frees(state: State, bucket: Bucket) -> Seconds | None:
     account, pool = bucket.account, bucket.account.pool
     if bucket.gpus > account.ceiling:
         return None
-    guarantee = sum(each.guarantee for each in account.line())
-    if not bucket.interruptible and bucket.gpus > guarantee + pool.shared():
+    if not bucket.interruptible and bucket.gpus > account.guarantee_in_line() + pool.shared():
         return None
     short = account.used + account.held + bucket.gpus - account.ceiling
-    holders = account.jobs()
+    holders = account.running
     if short <= 0:
         short = quota.pool_shortfall(bucket)
         holders = quota.in_shared_pool(account)
-    stride = 1 + len(holders) // tuning.QUOTA_SAMPLE  # A sample says enough about a large cluster.
-    ends = sorted((job.time_left(state.now, 0.5) or 0, run.gpus) for job, run in holders[::stride])
+    stride = 1 + sum(map(len, holders)) // tuning.QUOTA_SAMPLE
+    sample = islice(chain(*holders), 0, None, stride)
+    ends = sorted((job.time_left(state.now, 0.5) or 0, job.run.gpus) for job in sample if job.run)
     for left, gpus in ends:
         short -= gpus * stride
         if short <= 0:

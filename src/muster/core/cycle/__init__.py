@@ -1,5 +1,6 @@
 """One pass over the queue: each bucket that might now get somewhere has its turn, in order."""
 
+from muster.core import tuning
 from muster.core.backfill import rationing, reservations
 from muster.core.cycle import claiming, starting
 from muster.core.cycle.turns import Turns
@@ -8,11 +9,19 @@ from muster.core.state import Bucket, State
 
 
 def run_cycle(state: State) -> None:
-    state.queue.cycles += 1
+    """A long pass is cut short, so that the driver gets a word in. The next call resumes it."""
+    cluster, pending = state.cluster, state.pending
+    state.queue.cycles += not pending.unfinished
+    pending.unfinished, budget = False, cluster.searched + tuning.DECISION_EFFORT
     while turns := Turns.next_round(state):
-        for bucket in turns:
+        while bucket := turns.next():
             if _schedule(state, bucket, turns.freed):
                 turns.again(bucket)
+            budget -= tuning.TURN_EFFORT
+            if cluster.searched > budget:
+                turns.put_off()
+                pending.unfinished = True
+                return
 
 
 def _schedule(state: State, bucket: Bucket, freed: int) -> bool:

@@ -3,6 +3,7 @@
 from muster.core import backfill, quota
 from muster.core.backfill import reservations
 from muster.core.jobs import runs
+from muster.core.placement.counters import room_for
 from muster.core.placement.fit import place
 from muster.core.preemption import claims
 from muster.core.state import Bucket, Job, Node, State
@@ -57,7 +58,7 @@ def _free_room(state: State, bucket: Bucket, job: Job, intrude: bool) -> list[No
         if nodes := place(cluster, shape, usable & ~avoided, protected, job.old_nodes):
             return nodes
     nodes = place(cluster, shape, usable, protected, job.old_nodes)
-    if nodes or not others & cluster.free.at_least(shape.lead.gpus):
+    if nodes or not room_for(cluster, shape.lead.gpus, others):
         return nodes
     lent = backfill.open_to(state, bucket, job, intrude) & allowed
     return place(cluster, shape, usable | lent, protected, job.old_nodes) if lent & others else None
@@ -65,7 +66,7 @@ def _free_room(state: State, bucket: Bucket, job: Job, intrude: bool) -> list[No
 
 def start_claimant(state: State, bucket: Bucket) -> bool:
     """Room that came free elsewhere spares a claimant's victims, if none has been stopped yet."""
-    if not state.cluster.free.at_least(bucket.shape.lead.gpus):
+    if not room_for(state.cluster, bucket.shape.lead.gpus, -1):
         return False
     for job in reversed(bucket.claimants):
         claim = job.claim

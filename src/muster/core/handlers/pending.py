@@ -2,11 +2,12 @@
 
 import math
 
+from muster.core.api.model import Priority
 from muster.core.handlers import hours
 from muster.core.jobs import waiting
 from muster.core.placement.shapes import current
 from muster.core.preemption import claims
-from muster.core.state import State
+from muster.core.state import Bucket, State
 
 
 def catch_up(state: State) -> None:
@@ -29,7 +30,11 @@ def catch_up(state: State) -> None:
                 waiting.rejoin(state, job)
         for bucket in queue:
             current(state, bucket.shape)
-            queue.search(bucket)
+            # In a large cluster some node is always changing, and most can wait for their search.
+            if not queue.crowded or bucket.reservation or _is_pressing(bucket):
+                queue.search(bucket)
+            else:
+                queue.fresh[bucket] = None
         pending.nodes = pending.validation = False
         queue.version += 1
     if pending.claims:
@@ -37,3 +42,8 @@ def catch_up(state: State) -> None:
     state.timers.fire(state.now)
     if pending.claims:
         claims.settle(state)
+
+
+def _is_pressing(bucket: Bucket) -> bool:
+    urgent = bucket.priority >= Priority.HIGH or bucket.exempt or bucket.shape.spec.expedited
+    return urgent or bucket.account.entitles(bucket.gpus, bucket.interruptible)

@@ -13,20 +13,47 @@ def too_low(cluster: Cluster, gpus: int) -> int:
     return weak
 
 
+def room_for(cluster: Cluster, gpus: int, nodes: int) -> int:
+    """Those of these nodes that have so many GPUs free, and could use them."""
+    nodes &= cluster.free.at_least(gpus)
+    return nodes & ~too_low(cluster, gpus) if nodes and cluster.counters else nodes
+
+
+def most_room(cluster: Cluster, nodes: int) -> int:
+    """The most GPUs that one of these nodes has free and could use, or -1 if none is up."""
+    gpus = -1
+    while nodes := room_for(cluster, gpus + 1, nodes):
+        gpus += 1
+    return gpus
+
+
+def affordable(cluster: Cluster, nodes: int) -> float:
+    """At most so many of these nodes' free GPUs could be used at once."""
+    gpus, rest = 0.0, room_for(cluster, 1, nodes)
+    for counter in reversed(cluster.counters.values()):  # The widest first.
+        if (inside := counter.nodes & rest) and (draw := min(counter.by_draw)[0]):
+            gpus += min(cluster.free.total(inside), max(0, counter.left) / draw)
+            rest ^= inside
+    return gpus + cluster.free.total(rest)
+
+
 def within_caps(cluster: Cluster, layers: list[int], gpus: int, pods: int, keep: int) -> list[int]:
     """Cut down the pods that each node could hold, until no choice among them breaks a cap."""
-    layers = list(layers)
-    for counter in cluster.counters.values():  # The narrowest first.
-        inside = counter.nodes & layers[0] if layers else 0
-        draw = max((draw for draw, nodes in counter.by_draw if nodes & inside), default=0)
-        if not inside or counter.left >= pods * gpus * draw:
+    weak = too_low(cluster, gpus)
+    layers = [layer & ~weak for layer in layers]
+    tight = too_low(cluster, pods * gpus) & layers[0] if layers and pods > 1 else 0
+    for counter in cluster.counters.values() if tight else ():  # The narrowest first.
+        if not (inside := counter.nodes & tight and counter.nodes & layers[0]):
             continue
-        affordable = int(max(0, counter.left) // (gpus * draw)) if draw else 0
+        draw = max(draw for draw, nodes in counter.by_draw if nodes & inside)
+        if counter.left >= pods * gpus * draw:
+            continue
+        allowed = int(max(0, counter.left) // (gpus * draw)) if draw else 0
         held = [(sum(bool(layer & n.bit) for layer in layers), n) for n in cluster.each(inside)]
         for count, node in sorted(held, key=lambda pair: (not pair[1].bit & keep, -pair[0])):
-            for layer in range(affordable, count):
+            for layer in range(allowed, count):
                 layers[layer] &= ~node.bit
-            affordable = max(0, affordable - count)
+            allowed = max(0, allowed - count)
     return [layer for layer in layers if layer]
 
 

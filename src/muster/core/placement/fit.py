@@ -1,8 +1,11 @@
 """Choose nodes from the free room: the fullest nodes and the tightest domain that fit."""
 
+from collections import Counter
 from collections.abc import Iterator
 from itertools import product
+from operator import itemgetter
 
+from muster.core import tuning
 from muster.core.placement import counters, parts
 from muster.core.state import Cluster, Need, Node, Shape
 from muster.core.state.cluster import Domain
@@ -185,7 +188,7 @@ def _place_group(
         if cluster.counters:
             layers = counters.within_caps(cluster, layers, need.gpus, pods, keep)
         nodes = _fill(cluster, [layer for layer in layers if layer], pods, depth, keep)
-        if not nodes or all(n.holds(need, pods) >= nodes.count(n) for n in set(nodes)):
+        if not nodes or all(n.holds(need, pods) >= held for n, held in Counter(nodes).items()):
             return nodes
     layers = []
     for node in cluster.each(usable):
@@ -198,51 +201,84 @@ def _place_group(
     return _fill(cluster, layers, pods, depth, keep)
 
 
-def _slots(layers: Layers, nodes: int) -> int:
+def slots(layers: Layers, nodes: int) -> int:
+    """How many pods these nodes hold between them."""
     if len(layers) == 1:
         return (layers[0] & nodes).bit_count()
     return sum([(layer & nodes).bit_count() for layer in layers])
 
 
 def _fill(cluster: Cluster, layers: Layers, pods: int, depth: int, keep: int) -> list[Node] | None:
-    if _slots(layers, -1) < pods:
+    if slots(layers, -1) < pods:
         return None
     if keep := keep & layers[0]:
         for domain in cluster.domains(depth):
-            if domain.nodes & keep and _slots(layers, domain.nodes) >= pods:
-                kept = min(pods, _slots(layers, domain.nodes & keep))
-                nodes = _spread(cluster, domain, [layer & keep for layer in layers], kept)
-                nodes += _spread(cluster, domain, [layer & ~keep for layer in layers], pods - kept)
+            if domain.nodes & keep and slots(layers, domain.nodes) >= pods:
+                kept = min(pods, slots(layers, domain.nodes & keep))
+                nodes = _spread(cluster, domain, depth, [layer & keep for layer in layers], kept)
+                others = [layer & ~keep for layer in layers]
+                nodes += _spread(cluster, domain, depth, others, pods - kept)
                 return sorted(nodes, key=cluster.path)
     # Go down for as long as some domain holds them all, and take the fullest of the last.
-    fitting, reached = cluster.domains(0), 0
-    lowest = len(cluster.levels) + (pods <= len(layers) and pods > 1)
-    while reached < lowest:
-        children = [child for domain in fitting for child in domain.children.values()]
-        below = [c for c in children if c.nodes & layers[0] and _slots(layers, c.nodes) >= pods]
+    if 1 < pods <= len(layers):
+        return _on_nodes(cluster, layers, layers[pods - 1], pods)
+    alike = len(layers) if layers[0] == layers[-1] else 1  # Idle nodes need be counted only once.
+    counted = layers[:1] if alike > 1 else layers
+    fitting, reached = [(0, cluster.domains(0)[0])], 0
+    while reached < len(cluster.levels):
+        if len(fitting) > tuning.DOMAINS_OPENED:
+            fitting.sort(key=itemgetter(0))
+        below = []
+        for opened, (_, domain) in enumerate(fitting):
+            # The lowest level needs no way further down, so the fullest domains above it will do.
+            if below and opened >= tuning.DOMAINS_OPENED and reached == len(cluster.levels) - 1:
+                break
+            for child in domain.children.values():
+                if (
+                    child.nodes & layers[0]
+                    and (held := alike * slots(counted, child.nodes)) >= pods
+                ):
+                    below.append((held, child))
         if not below:
             break
         fitting, reached = below, reached + 1
-    if reached < depth:
+    if reached < depth and pods > 1:
         return None
-    tightest = min(fitting, key=lambda domain: _slots(layers, domain.nodes))
-    nodes = _spread(cluster, tightest, layers, pods)
+    nodes = _spread(cluster, min(fitting, key=itemgetter(0))[1], reached, layers, pods)
     return sorted(nodes, key=cluster.path) if pods > 1 else nodes
 
 
-def _spread(cluster: Cluster, domain: Domain, layers: Layers, pods: int) -> list[Node]:
+def _spread(cluster: Cluster, domain: Domain, depth: int, layers: Layers, pods: int) -> list[Node]:
     """Use as few of the domain's parts as possible, and the tightest fit for the last pods."""
     if not pods:
         return []
     inside = domain.nodes & layers[0]
-    if not inside & (inside - 1):
-        return [cluster.by_bit[inside.bit_length() - 1]] * pods
-    parts = [(_slots(layers, c.nodes), c) for c in domain.children.values() if c.nodes & inside]
+    if depth >= len(cluster.levels):
+        return _on_nodes(cluster, layers, inside, pods)
+    parts = [(slots(layers, c.nodes), c) for c in domain.children.values() if c.nodes & inside]
     parts.sort(key=lambda part: part[0])
     nodes: list[Node] = []
     while parts[-1][0] < pods:
-        slots, child = parts.pop()
-        nodes += _spread(cluster, child, layers, slots)
-        pods -= slots
-    last = next(child for slots, child in parts if slots >= pods)
-    return nodes + _spread(cluster, last, layers, pods)
+        held, child = parts.pop()
+        nodes += _spread(cluster, child, depth + 1, layers, held)
+        pods -= held
+    last = next(child for held, child in parts if held >= pods)
+    return nodes + _spread(cluster, last, depth + 1, layers, pods)
+
+
+def _on_nodes(cluster: Cluster, layers: Layers, inside: int, pods: int) -> list[Node]:
+    """The same among nodes, where the layers say at once which are roomiest and tightest."""
+    nodes: list[Node] = []
+    held = len(layers)
+    while held < pods or not layers[pods - 1] & inside:
+        while not (roomiest := layers[held - 1] & inside):
+            held -= 1
+        node = cluster.by_bit[roomiest.bit_length() - 1]
+        nodes += [node] * held
+        inside, pods = inside ^ node.bit, pods - held
+    tightest = layers[pods - 1] & inside
+    for layer in layers[pods:]:
+        if tightest & ~layer:
+            tightest &= ~layer
+            break
+    return nodes + [cluster.by_bit[(tightest & -tightest).bit_length() - 1]] * pods

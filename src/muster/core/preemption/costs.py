@@ -3,13 +3,15 @@
 from functools import cached_property
 
 from muster.core import quota, tuning
+from muster.core.placement.counters import room_for
 from muster.core.preemption.rights import Rights
-from muster.core.state import Bucket, Job, Run, State
+from muster.core.state import Bucket, Job, Need, Run, State
 
 
 class Costs:
     def __init__(self, state: State, bucket: Bucket, rights: Rights) -> None:
         self._state, self._bucket, self._rights = state, bucket, rights
+        self._elsewhere: dict[Need, int] = {}  # Where such a pod could move to.
         self._rules = rules = state.policy.preemption
         self.latest = state.now + rules.notice + rights.urgency.patience * rules.patience
         """Until when the claimant would wait for a checkpoint."""
@@ -60,8 +62,11 @@ class Costs:
         if run.account.team in self._state.brakes.paused_starts:
             return None  # It could not start again.
         lead = run.shape.lead
-        elsewhere = self._state.cluster.free.at_least(lead.gpus) & lead.allowed
-        if not elsewhere & ~run.loads[0][0].bit or not self._rights.to_move(victim, run):
+        if lead not in self._elsewhere:
+            self._elsewhere[lead] = room_for(self._state.cluster, lead.gpus, lead.allowed)
+        if not self._elsewhere[lead] & ~run.loads[0][0].bit or not self._rights.to_move(
+            victim, run
+        ):
             return None
         return self._loss(victim, run) if quota.would_readmit(victim, run) else None
 

@@ -1,12 +1,15 @@
 """Plan stops for a claimant: which victims, when, and whether it is worth it yet."""
 
 from collections import defaultdict
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain, count, islice
 
 from muster.core import quota, tuning
 from muster.core.api.model import Priority, Seconds
 from muster.core.api.reasons.runs import Right
+from muster.core.placement.counters import affordable, most_room
 from muster.core.placement.fit import place
 from muster.core.placement.shapes import current
 from muster.core.preemption.costs import Costs
@@ -81,7 +84,8 @@ class Planner:
             return unsaved_work([job], state.now) if stoppable else None
 
         compared = tuning.NODES_COMPARED if most_lost else 1
-        search = VictimSearch(cluster, Prices(loss), [cluster.free, state.empty.free], 0, compared)
+        indexes = [cluster.free, state.empty.free]
+        search = VictimSearch(cluster, Prices(loss), indexes, 0, compared, thorough=False)
         rooms = search.candidates(self._bucket.shape, cluster.available)
         return bool(rooms) and rooms[0].cost <= most_lost
 
@@ -107,7 +111,8 @@ class Planner:
                 indexes.append(state.clearable.up_to(self._rights.highest))
             if bucket.priority is Priority.CRITICAL:
                 indexes.append(state.empty.free)
-            search = VictimSearch(cluster, prices, indexes, first, tuning.VICTIM_NODES)
+            thorough = self._rights.urgency.insists
+            search = VictimSearch(cluster, prices, indexes, first, tuning.VICTIM_NODES, 0, thorough)
             rooms = search.candidates(bucket.shape, usable)
         for room in rooms:
             victims = room.victims
@@ -125,14 +130,28 @@ class Planner:
         refusal = quota.refusal(self._state, bucket)
         if not refusal:
             return []
-        rivals = [(self.prices[j], j, run.gpus or 1) for j, run in quota.rivals(bucket, refusal)]
-        priced = [(cost / gpus, job.order, job) for cost, job, gpus in rivals if cost is not None]
-        victims: list[Job] = []
-        for _, _, job in sorted(priced):
-            victims.append(job)
-            if not quota.shortage(bucket, victims):
-                return victims
+        for choice in self._choices(quota.rivals(bucket, refusal)):
+            if not quota.shortage(bucket, choice):
+                ends = (end for end in count(1) if not quota.shortage(bucket, choice[:end]))
+                return choice[: next(ends)]
         return None
+
+    def _choices(self, rivals: list[Collection[Job]]) -> Iterator[list[Job]]:
+        """Ever larger samples of those that may be stopped, the cheapest for its size first."""
+        state, priced, gpus = self._state, dict[Job, tuple[float, int]](), 0.0
+        stride = 1 + sum(map(len, rivals)) // tuning.VICTIM_JOBS
+        most = tuning.MOST_NODES // tuning.VICTIM_NODES + int(self._bucket.gpus)
+        draws = stride if self._rights.urgency.insists else min(stride, most)
+        for draw in range(1, draws + 1):
+            first = (state.queue.cycles + draw) % stride  # So that all get their turn.
+            for job in islice(chain(*rivals), first, None, stride):
+                if job.run and job not in priced and (price := self.prices[job]) is not None:
+                    priced[job] = price / (job.run.gpus or 1), job.order
+                    gpus += job.run.gpus
+            state.cluster.searched += tuning.VICTIM_NODES
+            enough = len(priced) >= tuning.NODES_COMPARED and gpus >= 3 * self._bucket.gpus
+            if priced and (enough or draw == draws):
+                yield sorted(priced, key=priced.__getitem__)
 
     def _fair(self, victims: list[Job]) -> bool:
         """Fair share is judged again on the final victims, all together."""
@@ -151,11 +170,13 @@ class Planner:
         cluster, shape = state.cluster, bucket.shape
         if not self._rules.moves or bucket.gpus < 2 or quota.refusal(state, bucket):
             return None
-        if cluster.free.total(usable & cluster.classes.get(shape.gpu_class, 0)) < shape.gpus:
+        if affordable(cluster, usable & cluster.classes.get(shape.gpu_class, 0)) < shape.gpus:
             return None
         indexes = [cluster.free, state.clearable.up_to(Priority.CRITICAL)]
-        fixed = state.clearable.too_large_to_move()
-        search = VictimSearch(cluster, Prices(self._costs.of_move), indexes, fixed=fixed)
+        fixed = state.clearable.too_large_to_move(most_room(cluster, -1))
+        search = VictimSearch(
+            cluster, Prices(self._costs.of_move), indexes, fixed=fixed, thorough=False
+        )
         for room in search.candidates(shape, usable):
             moved = sum(job.run.gpus for job in room.victims if job.run)
             if 0 < moved <= bucket.gpus and (destinations := self._destinations(room, usable)):

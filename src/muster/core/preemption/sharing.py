@@ -4,7 +4,10 @@ The choices are greedy, so the caller puts back the victims that turn out not to
 """
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from itertools import chain
 
+from muster.core import tuning
 from muster.core.state import Cluster, Job, Need, Node
 from muster.core.state.loads import gpus_in, loads_held_by
 from muster.core.state.records import SharedCounter
@@ -13,10 +16,20 @@ from muster.core.state.shape import WHOLE
 Victims = tuple[float, list[Job]]
 
 
+@dataclass(slots=True)
+class Drawing:
+    """The jobs that draw on a counter and may be stopped, as far as its nodes have been seen."""
+
+    unseen: int
+    draws: dict[Job, float] = field(default_factory=dict)
+    ranked: list[Job] = field(default_factory=list)  # By their price for what they draw.
+    most: int = 0  # That their stops could free.
+
+
 class SharedSearch:
     def __init__(self, cluster: Cluster, prices: Mapping[Job, float | None]) -> None:
         self._cluster, self._prices = cluster, prices
-        self._drawing: dict[SharedCounter, tuple[float, list[Job]]] = {}
+        self._drawing: dict[SharedCounter, Drawing] = {}
         self._leaving: dict[Job, None] = {}
         self._gone: set[Job] = set()
 
@@ -44,7 +57,7 @@ class SharedSearch:
             return True
         gpus = 0 if device else need.gpus or 1
         return self._free_gpus(node, gpus) and all(
-            self._free_counter(counter, gpus * node.draw) for counter in node.counters
+            self._free_counter(counter, node, gpus * node.draw) for counter in node.counters
         )
 
     def _may_go(self, job: Job) -> bool:
@@ -80,27 +93,40 @@ class SharedSearch:
             self._evict(min(lots, key=lambda lot: self._price(lot[0]) / lot[1])[0])
         return True
 
-    def _free_counter(self, counter: SharedCounter, draw: int) -> bool:
+    def _free_counter(self, counter: SharedCounter, node: Node, draw: int) -> bool:
         if counter.left >= draw:
             return True
         if counter not in self._drawing:
-            self._drawing[counter] = self._rank(counter)
-        most, jobs = self._drawing[counter]
-        if counter.left + most < draw:
-            return False
-        for job in jobs:
-            if self._may_go(job):
-                self._evict([job])
-                if counter.left >= draw:
-                    return True
-        return False
+            self._drawing[counter] = Drawing(counter.nodes)
+        drawing = self._drawing[counter]
+        while True:
+            self._look_further(drawing, node)
+            hopeless = not drawing.unseen and counter.left + drawing.most < draw
+            for job in () if hopeless else drawing.ranked:
+                if self._may_go(job):
+                    self._evict([job])
+                    if counter.left >= draw:
+                        return True
+                    if drawing.unseen:
+                        break
+            if not drawing.unseen:
+                return False
 
-    def _rank(self, counter: SharedCounter) -> tuple[float, list[Job]]:
-        """The most that stops could free, and the jobs by their price for what they draw."""
-        most, draw = 0, dict[Job, float]()
-        for node in self._cluster.each(counter.nodes):
+    def _look_further(self, drawing: Drawing, near: Node) -> None:
+        """Price the jobs on more nodes, until there is a fair choice beside those that go."""
+        going = sum(job in drawing.draws for job in chain(self._gone, self._leaving))
+        wanted, cluster = tuning.VICTIM_NODES + 3 * going, self._cluster
+        if len(drawing.draws) >= tuning.VICTIM_NODES / 2 + 2 * going or not drawing.unseen:
+            return
+        earlier = drawing.unseen & (2 * near.bit - 1)
+        for node in chain(cluster.each(earlier), cluster.each(drawing.unseen ^ earlier)):
+            drawing.unseen ^= node.bit
+            cluster.searched += 1
             for job, load in node.jobs.items():
                 if self._prices[job] is not None and (drawn := gpus_in(load) * node.draw):
-                    draw[job] = draw.get(job, 0) + drawn
-                    most += node.draw * (load[1] + len(node.devices))
-        return most, sorted(draw, key=lambda job: self._price([job]) / draw[job])
+                    drawing.draws[job] = drawing.draws.get(job, 0) + drawn
+                    drawing.most += node.draw * (load[1] + len(node.devices))
+            if len(drawing.draws) >= wanted:
+                break
+        prices, draws = self._prices, drawing.draws
+        drawing.ranked = sorted(draws, key=lambda job: (prices[job] or 0) / draws[job])

@@ -1,13 +1,12 @@
 """Find the cheapest running jobs to be rid of so that a shape fits, at the caller's prices."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from heapq import heapify, heappop, heappush
 from operator import attrgetter, itemgetter
 
 from muster.core import tuning
-from muster.core.placement.counters import too_low
-from muster.core.placement.fit import by_difficulty, choices, in_rank_order
+from muster.core.placement.fit import by_difficulty, choices, in_rank_order, slots
 from muster.core.placement.parts import slot_for
 from muster.core.preemption.holds import overbooked, swap
 from muster.core.preemption.sharing import SharedSearch, Victims
@@ -55,18 +54,23 @@ class VictimSearch:
         first: int = 0,
         compared: int = tuning.NODES_COMPARED,
         fixed: int = 0,
+        thorough: bool = True,
     ) -> None:
         """`indexes` lead to ever less promising nodes, after those in `first`.
 
         The last one must be an upper bound on the GPUs that each node could have free. No job on
-        the `fixed` nodes has a price.
+        the `fixed` nodes has a price. Unless it is `thorough`, the search gives up on a large
+        cluster before it has seen every node, and the next one goes on from there.
         """
         self._cluster, self._prices, self._indexes, self._first = cluster, prices, indexes, first
-        self._compared, self._fixed = compared, fixed
+        self._compared, self._fixed, self._thorough = compared, fixed, thorough
+        self._tired_at = 0
+        self._capped: Node | None = None  # The last one whose cap needed more victims.
         self._shared = SharedSearch(cluster, prices) if cluster.shared or cluster.counters else None
 
     def candidates(self, shape: Shape, usable: int) -> list[Candidate]:
         """Some ways to make room, cheapest first."""
+        self._tired_at = self._cluster.searched + tuning.MOST_NODES + 2 * shape.pods
         if shape.parts and not self._shared:
             self._shared = SharedSearch(self._cluster, self._prices)
         if not (shape.wishes or self._cluster.last_resort):
@@ -77,10 +81,7 @@ class VictimSearch:
     def _candidates(self, shape: Shape, usable: int) -> list[Candidate]:
         cluster, lead = self._cluster, shape.lead
         if shape.pods == 1:
-            # Where a counter is short, most nodes lead to the same victims, at a dear search each.
-            capped = cluster.counters and not usable & lead.allowed & ~too_low(cluster, lead.gpus)
-            wanted = tuning.DOMAINS_COMPARED if capped else self._compared
-            found = self._sample(lead, usable, wanted, set(), 1)
+            found = self._sample(lead, usable, self._compared, set(), 1)
             rooms = [Candidate(cost, [node], victims) for cost, _, node, victims in found]
             if rooms and (rooms[0].nodes[0].room or self._shared):
                 rooms = [self._bind_one(shape, room) for room in rooms]
@@ -92,29 +93,43 @@ class VictimSearch:
             for nodes in self._promising(lead, usable, depth):
                 if room := self._clear(shape, nodes):
                     rooms.append(room)
-                    if len(rooms) == tuning.DOMAINS_COMPARED:
-                        break
+                if len(rooms) == tuning.DOMAINS_COMPARED or self._has_seen_enough(bool(rooms)):
+                    break
             if rooms:
                 return sorted(rooms, key=attrgetter("cost"))
         return []
 
-    def _promising(self, lead: Need, usable: int, depth: int) -> list[int]:
-        step = lead.gpus
-        domains = [d.nodes & usable for d in self._cluster.domains(depth) if d.nodes & lead.allowed]
-        if not step:
-            return domains
-        bound = self._indexes[-1]
-        domains = [d for d in domains if bound.total(d & lead.allowed, step) >= lead.pods]
-        if len(domains) > tuning.DOMAINS_COMPARED:
-            masks = [self._first, *(each.at_least(step) for each in self._indexes)]
-            domains.sort(key=lambda nodes: -sum([(r & nodes).bit_count() for r in masks]))
-        return domains
+    def _has_seen_enough(self, found: bool) -> bool:
+        return self._cluster.searched > self._tired_at and (found or not self._thorough)
+
+    def _promising(self, lead: Need, usable: int, depth: int) -> Iterator[int]:
+        """Of very many domains, only a part is ranked at a time. Each search begins elsewhere."""
+        cluster, step, most = self._cluster, lead.gpus, tuning.DOMAINS_RANKED
+        domains = cluster.domains(depth)
+        if len(domains) > most:
+            turn = cluster.searched % len(domains)
+            domains = domains[turn:] + domains[:turn]
+            if self._first:
+                domains.sort(key=lambda domain: not domain.nodes & self._first)
+        for start in range(0, len(domains), most):
+            part = [
+                d.nodes & usable for d in domains[start : start + most] if d.nodes & lead.allowed
+            ]
+            if step:
+                layers = [bits & lead.allowed for bits in self._indexes[-1].masks[step::step]]
+                part = [nodes for nodes in part if slots(layers, nodes) >= lead.pods]
+            if step and len(part) > tuning.DOMAINS_COMPARED:
+                masks = [self._first, *(each.at_least(step) for each in self._indexes)]
+                part.sort(key=lambda nodes: -slots(masks, nodes))
+            yield from part
 
     def _sample(
         self, need: Need, usable: int, wanted: int, gone: set[Job], pods: int
     ) -> list[tuple[float, int, Node, list[Job]]]:
         cluster = self._cluster
         found: list[tuple[float, int, Node, list[Job]]] = []
+        if self._has_seen_enough(False):
+            return found
         usable &= need.allowed & (~self._fixed | cluster.free.at_least(need.gpus) | cluster.shared)
         cheapest = self._cheapest if self._shared else self._cheapest_whole
         # Each search begins where the last one ended, so that all nodes get their turn.
@@ -129,9 +144,15 @@ class VictimSearch:
                     part ^= node.bit
                     if option := cheapest(node, need, gone, pods):
                         found.append((option[0], len(found), node, option[1]))
-                        if len(found) == wanted:
-                            cluster.cursor = index
-                            return found
+                        if self._capped is node:
+                            wanted = max(pods, len(found), wanted + 1 - tuning.CAPPED_NODE)
+                    cluster.searched += 1
+                    if len(found) == wanted or (
+                        cluster.searched > self._tired_at
+                        and self._has_seen_enough(len(found) >= pods)
+                    ):
+                        cluster.cursor = index
+                        return found
         return found
 
     def _cheapest(self, node: Node, need: Need, gone: set[Job], pods: int) -> Victims | None:
@@ -139,8 +160,12 @@ class VictimSearch:
         if self._shared and (need.part or node.devices):
             return self._shared.cheapest(node, need, gone, [])
         option = self._cheapest_whole(node, need, gone, pods)
-        if self._shared and option and any(c.left < need.gpus * node.draw for c in node.counters):
-            return self._shared.cheapest(node, need, gone, option[1])
+        if self._shared and option and node.counters:
+            more = need.gpus - sum([node.jobs[job][1] for job in option[1]])
+            for counter in node.counters:
+                if counter.cap - counter.drawn < more * node.draw:
+                    self._capped = node
+                    return self._shared.cheapest(node, need, gone, option[1])
         return option
 
     def _cheapest_whole(self, node: Node, need: Need, gone: set[Job], pods: int) -> Victims | None:
@@ -212,15 +237,22 @@ class VictimSearch:
     ) -> list[Binding]:
         """In a trial, add pods one by one where that is cheapest, and note who and what it took."""
         cluster, gone = self._cluster, set(victims)
-        # Nodes can share a cap that lets only some of them be used, so then no sample will do.
-        capped = cluster.counters and too_low(cluster, need.pods * (need.gpus or 1)) & usable
-        wanted = len(cluster.by_bit) if capped else need.pods + tuning.NODES_COMPARED
+        wanted = need.pods + tuning.NODES_COMPARED
         heap = self._sample(need, usable, wanted, gone, need.pods)
         heapify(heap)
         latest = {node: number for _, number, node, _ in heap}
-        number, last_bound = 0, len(heap)
+        number, last_bound, sampled = 0, len(heap), len(heap)
         bindings: list[Binding] = []
-        while heap and len(bindings) < need.pods:
+        while len(bindings) < need.pods:
+            if not heap and cluster.counters and sampled:
+                # The nodes of a sample can share a cap that lets only some of them be used.
+                more = self._sample(need, usable & ~mask([*latest]), wanted, gone, need.pods)
+                for price, _, node, leaving in more:
+                    latest[node] = number = number - 1
+                    heappush(heap, (price, number, node, leaving))
+                sampled = len(more)
+            if not heap:
+                break
             _, offered, node, leaving = heappop(heap)
             if latest[node] != offered:
                 continue

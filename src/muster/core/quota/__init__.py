@@ -3,7 +3,7 @@
 `limits` adds caps, parents' ceilings and lending limits. `size` judges a job at submission.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from muster.core.api.model import Priority
 from muster.core.api.reasons import Reason
@@ -11,7 +11,7 @@ from muster.core.api.reasons.limits import Limited
 from muster.core.api.reasons.waits import OverCeiling, Paused, SharedPoolFull
 from muster.core.quota import limits
 from muster.core.state import Account, Bucket, Job, Run, State
-from muster.core.state.records import Cap
+from muster.core.state.records import RANKS, Cap
 
 Shortage = OverCeiling | SharedPoolFull | Limited
 """The refusals that end when other jobs do."""
@@ -54,9 +54,8 @@ def own_shortage(
     if bucket.interruptible or pool_shortfall(bucket, gone, beside) <= 0:
         return None
     line = account.line()
-    firm = sum(each.firm for each in line)
     protected = sum(min(each.firm, each.protected + each.drawn) for each in line) + account.beyond()
-    amounts = protected, firm, pool.beyond, _shared(bucket, gone)
+    amounts = protected, account.firm_in_line(), pool.beyond, _shared(bucket, gone)
     return SharedPoolFull(account.team, pool.gpu_class, gpus, *amounts)
 
 
@@ -86,34 +85,34 @@ def _shared(bucket: Bucket, gone: Sequence[Job]) -> int:
     return max(0, pool - margin) if margin and not limits.promised(bucket, gone) else pool
 
 
-def rivals(bucket: Bucket, refusal: Reason) -> list[tuple[Job, Run]]:
-    """The running jobs whose stop could lift a refusal."""
-    account = bucket.account
+def rivals(bucket: Bucket, refusal: Reason) -> list[Collection[Job]]:
+    """The running jobs whose stop could lift a refusal, in groups that may overlap."""
+    account, critical = bucket.account, bucket.priority is Priority.CRITICAL
     if not isinstance(refusal, Shortage):
         return []
-    own = account.jobs() if isinstance(refusal, OverCeiling) else []
+    groups: list[Collection[Job]] = [*account.running] if isinstance(refusal, OverCeiling) else []
     for _, where in limits.breaches(bucket) if account.limited and bucket.gpus else ():
         if isinstance(where, Cap):
-            own += [(job, job.run) for job in where.jobs if job.run]
+            groups.append(where.jobs)
         else:
-            own += [pair for other in where for pair in other.jobs()]
-    critical = bucket.priority is Priority.CRITICAL and not bucket.interruptible
-    if critical and pool_shortfall(bucket) > 0:
-        own += in_shared_pool(account)
+            first = 0 if critical else RANKS // 2
+            groups += [rank for other in where for rank in other.running[first:] if rank]
+    if critical and not bucket.interruptible and pool_shortfall(bucket) > 0:
+        groups += in_shared_pool(account)
     if account.pool.other_quota:
-        own += account.pool.other_quota.rivals(bucket)
-    return list(dict(own).items())
+        groups.append(account.pool.other_quota.rivals(bucket))
+    return groups
 
 
-def in_shared_pool(account: Account) -> list[tuple[Job, Run]]:
+def in_shared_pool(account: Account) -> list[dict[Job, Run]]:
     """The non-interruptible jobs whose end could leave this account more of the pool."""
     line = account.line()
-    accounts = [
-        other
+    return [
+        rank
         for other in account.pool.accounts.values()
         if other.beyond() or other in line or (other.over() and other.estate is account.estate)
+        for rank in other.running[: RANKS // 2]
     ]
-    return [pair for a in accounts for pair in a.jobs() if not pair[0].interruptible]
 
 
 def may_protect(run: Run) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from muster.core.api.model import Priority
 from muster.core.api.reasons.limits import FamilyPoolFull, Limited, NotLent, OverLimit
 from muster.core.state import Account, Bucket, Claim, Job, Pool, Run
+from muster.core.state.families import kept_free
 from muster.core.state.ledger import caps_of
 from muster.core.state.records import Cap, Family, Reservation
 
@@ -147,6 +148,9 @@ def not_lent(
 ) -> NotLent | None:
     """Whether so many more GPUs, after these changes, would eat into what others do not lend."""
     pool = account.pool
+    more = sum([change for change in changes.values() if change > 0])
+    if pool.usage.gpus + more + gpus + sum(pool.idle.values()) <= capacity:
+        return None
     idle = kept_free(pool, {**changes, account: changes.get(account, 0) + gpus})
     kept = sum(idle.values())
     if not kept or pool.usage.gpus + sum(changes.values()) + gpus + kept <= capacity:
@@ -154,20 +158,6 @@ def not_lent(
     if gpus + kept <= sum(kept_free(pool, changes).values()):
         return None  # They come out of what its own team keeps.
     return NotLent(pool.gpu_class, gpus, kept, tuple(family.team for family in idle))
-
-
-def kept_free(pool: Pool, changes: Mapping[Account, float]) -> dict[Family, float]:
-    """The GPUs that must stand idle for each lender, with these changes to what is used."""
-    idle: dict[Family, float] = {}
-    for family in pool.lenders:
-        left = family.kept
-        for account in family.accounts:
-            left -= account.used + changes.get(account, 0)
-        for below in family.lenders:
-            left -= idle.get(below, 0)
-        if left > 0:
-            idle[family] = left
-    return idle
 
 
 def counted_twice(

@@ -13,7 +13,7 @@ def refusal(account: Account, spec: JobSpec, shape: Shape, interruptible: bool) 
     if gpus > account.ceiling:
         return LargerThanCeiling(spec.team, gpu_class, gpus, account.ceiling)
     if gpus > account.firm and not interruptible:
-        firm = sum(each.firm for each in account.line())
+        firm = account.firm_in_line()
         pool = account.pool.shared(healthy=True)
         shared = max(0, pool - shape.spec.pool_margin)
         if gpus > firm + shared:

@@ -18,10 +18,10 @@ class Clearable:
         self._catch_up()
         return self._indexes[min(priority, Priority.HIGH)]
 
-    def too_large_to_move(self) -> int:
-        """The nodes where no such job has a pod that the free room of any node would hold."""
+    def too_large_to_move(self, gpus: int) -> int:
+        """The nodes where no such job has a pod that so many free GPUs would hold."""
         self._catch_up()
-        return self._smallest.at_least(self._cluster.free.masks.index(0))
+        return self._smallest.at_least(gpus + 1)
 
     def _catch_up(self) -> None:
         cluster = self._cluster

@@ -80,6 +80,7 @@ class Cluster:
         self.changed = 0  # Nodes that changed since `Clearable` last looked.
         self.freed = 0  # Nodes that may have room that the queue has not been offered.
         self.cursor = 0  # Where the last search for victims ended.
+        self.searched = 0  # The nodes that all such searches have looked at: a measure of effort.
         self.version = 0  # Counts changes to what is installed.
         self.shared = 0  # Nodes with a GPU that is shared.
         self.reserved = 0  # The nodes of all reservations.

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Mapping
+from operator import attrgetter
 
 from muster.core.api.policy.teams import Team, lineage, peak_guarantee
-from muster.core.state.records import Cap, Family, Pool
+from muster.core.state.records import Account, Cap, Family, Pool
 
 
 def form_families(teams: Mapping[str, Team], pool: Pool) -> None:
-    """Set each account's `families` and `ceiling`, and the pool's `lenders`."""
+    """Set each account's `families`, `lenders` and `ceiling`, and the pool's `lenders`."""
     gpu_class = pool.gpu_class
     families = {name: Family(name) for name in teams}
     for account in pool.accounts.values():
@@ -31,6 +32,30 @@ def form_families(teams: Mapping[str, Team], pool: Pool) -> None:
         # A team that stands alone is served by its account's own figures.
         account.families = [family for family in account.families if len(family.accounts) > 1]
     pool.lenders = sorted((f for f in families.values() if f.kept), key=lambda f: f.height)
+    for account in pool.accounts.values():
+        account.lenders = []
+    for family in pool.lenders:
+        for account in family.accounts:
+            account.lenders.append(family)
+    pool.idle = {}
+    pool.idle = kept_free(pool, dict.fromkeys(pool.accounts.values(), 0))
+
+
+def kept_free(pool: Pool, changes: Mapping[Account, float]) -> dict[Family, float]:
+    """The GPUs that must stand idle for each lender, with these changes to what is used."""
+    idle = pool.idle.copy()
+    touched = [family for account in changes for family in account.lenders]
+    for family in sorted(touched, key=attrgetter("height")):
+        left = family.kept
+        for account in family.accounts:
+            left -= account.used + changes.get(account, 0)
+        for below in family.lenders:
+            left -= idle.get(below, 0)
+        if left > 0:
+            idle[family] = left
+        elif family in idle:
+            del idle[family]
+    return idle
 
 
 def shares(teams: Mapping[str, Team]) -> dict[str, tuple[float, float, float]]:

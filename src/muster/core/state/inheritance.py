@@ -1,9 +1,16 @@
 """A parent's guarantee, which the teams under it may claim for as long as it is unused."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from heapq import merge
 
 from muster.core.api.policy.teams import Team, lineage, peak_guarantee
-from muster.core.state.records import Account, Claim, Job, Pool, cover_rank
+from muster.core.state.records import RANKS, Account, Claim, Cover, Job, Pool, cover_rank
+
+_PROTECTED, _INTERRUPTIBLE = range(RANKS // 2), range(RANKS // 2, RANKS)
+Room = dict[Account, float]
+"""What is left of each guarantee."""
+Sources = dict[Job | Claim, list[Account]]
+"""The guarantees that cover each piece of work."""
 
 
 def link_heirs(teams: Mapping[str, Team], pool: Pool) -> None:
@@ -35,11 +42,14 @@ class Inheritance:
 
     def __init__(self, top: Account) -> None:
         self.accounts = [top]
-        self._sources: dict[Job | Claim, list[Account]] | None = None
+        self._own: dict[tuple[Account, range], Cover] = {}
+        self._by_rank: dict[int, Sources] = {}
         self._passed_up: dict[tuple[Account, bool], float] = {}
 
-    def changed(self) -> None:
-        self._sources, self._passed_up = None, {}
+    def changed(self, account: Account) -> None:
+        self._by_rank, self._passed_up = {}, {}
+        self._own.pop((account, _PROTECTED), None)
+        self._own.pop((account, _INTERRUPTIBLE), None)
 
     def entitles(self, account: Account, gpus: float, interruptible: bool) -> bool:
         if interruptible:
@@ -66,58 +76,88 @@ class Inheritance:
         return self._passed_up[key]
 
     def covers(self, job: Job) -> bool:
-        return job in self._cover()
+        return self._sources(job) is not None
 
     def inherited(self, job: Job) -> list[Account]:
         """The teams above its own on whose guarantees a job runs."""
-        sources = self._cover().get(job, [])
-        return [account for account in sources if job.run and account is not job.run.account]
+        return [
+            each for each in self._sources(job) or () if job.run and each is not job.run.account
+        ]
 
     def yields(self, job: Job, claimant: Account, gpus: float) -> bool:
         """What is inherited gives no cover against others who inherit it, once it is used up."""
         line = claimant.line()
         return any(a in line for a in self.inherited(job)) and gpus > self._unused(claimant)
 
-    def _cover(self) -> dict[Job | Claim, list[Account]]:
-        """Protected jobs go first, since the GPUs that they hold can cover nobody else."""
-        if self._sources is not None:
-            return self._sources
+    def _sources(self, job: Job) -> list[Account] | None:
+        if not (run := job.run) or run.leaving:
+            return None
+        account, rank = run.account, cover_rank(job)
+        if not account.heirs and account.staying_total <= account.guarantee:
+            return [account]
+        if rank not in self._by_rank:
+            self._by_rank[rank] = self._cover(rank)
+        if self._own[account, _INTERRUPTIBLE if job.interruptible else _PROTECTED].holds(job):
+            return [account]
+        return self._by_rank[rank].get(job)
+
+    def _cover(self, wanted: int) -> Sources:
+        """Cover for the work of one rank that its own team's guarantee does not hold.
+
+        Protected jobs go first, since the GPUs that they hold can cover nobody else.
+        """
         room = {account: account.guarantee for account in self.accounts}
-        sources: dict[Job | Claim, list[Account]] = {}
-        for interruptible in (False, True):
-            left_over = []
-            for _, work, account, gpus in self._staying(interruptible):
-                if gpus <= room[account]:
-                    room[account] -= gpus
-                    sources[work] = [account]
-                else:
-                    left_over.append((work, account, gpus))
-            for work, account, gpus in left_over:
-                line = [each for each in account.line() if room[each]]
-                if fits := gpus <= sum(room[each] for each in line):
-                    sources[work] = []
-                for each in line if fits or not interruptible else ():
-                    taken = min(gpus, room[each])
-                    room[each], gpus = room[each] - taken, gpus - taken
-                    if taken and fits:
-                        sources[work].append(each)
-        self._sources = sources
+        for rank in range(wanted + 1):
+            ranks = _PROTECTED if rank in _PROTECTED else _INTERRUPTIBLE
+            if rank == ranks.start:
+                own = {each: self._own_cover(each, ranks, room[each]) for each in self.accounts}
+                room = {account: cover.unused for account, cover in own.items()}
+            sources: Sources = {}
+            beyond = [(account, cover) for account, cover in own.items() if cover.left_over[rank]]
+            if ranks is _PROTECTED and rank < wanted:  # They take as much in any order.
+                for account, cover in beyond:
+                    _draw(account.line(), cover.left_over[rank], room)
+            elif beyond:
+                for _, work, line, gpus in merge(*(_left_over(*b, rank, room) for b in beyond)):
+                    if gpus <= sum([room[each] for each in line]):
+                        sources[work] = _draw(line, gpus, room)
+                    elif ranks is _PROTECTED:
+                        _draw(line, gpus, room)
         return sources
 
-    def _staying(
-        self, interruptible: bool
-    ) -> list[tuple[tuple[int, bool, int], Job | Claim, Account, float]]:
-        """Runs and claimants, in the order of cover."""
-        found: list[tuple[tuple[int, bool, int], Job | Claim, Account, float]] = []
-        for account in self.accounts:
-            for job, run in account.jobs():
-                if job.interruptible is interruptible and not run.leaving:
-                    found.append(((cover_rank(job), False, run.number), job, account, run.gpus))
-            for rank, coming in enumerate(account.coming):
-                for claim, gpus in coming.items():
-                    if claim.bucket.interruptible is interruptible:
-                        found.append(((rank, True, claim.job.order), claim, account, gpus))
-        return sorted(found, key=lambda entry: entry[0])
+    def _own_cover(self, account: Account, ranks: range, gpus: float) -> Cover:
+        cover = self._own.get((account, ranks))
+        if not cover or cover.gpus != gpus:
+            cover = self._own[account, ranks] = account.cover(ranks, gpus)
+        return cover
+
+
+def _left_over(
+    account: Account, cover: Cover, rank: int, room: Room
+) -> Iterator[tuple[tuple[bool, int], Job | Claim, list[Account], float]]:
+    """Its runs and claimants in the order of cover, for as long as they could get any."""
+    line = account.line()
+    if not any(map(room.get, line)):
+        return
+    for job, run in account.running[rank].items():
+        if not (job in cover.others or run.leaving):
+            yield (False, run.number), job, line, run.gpus
+            if not any(map(room.get, line)):
+                return
+    for claim in sorted(account.coming[rank], key=lambda claim: claim.job.order):
+        if claim not in cover.others:
+            yield (True, claim.job.order), claim, line, account.coming[rank][claim]
+
+
+def _draw(line: list[Account], gpus: float, room: Room) -> list[Account]:
+    """Take so many GPUs from the nearest guarantees that have any left, and return those."""
+    sources = []
+    for account in line:
+        if gpus and (left := room[account]):
+            taken = left if left < gpus else gpus
+            room[account], gpus = left - taken, gpus - taken
+            sources.append(account)
+    return sources
 
 
 def _over_guarantee(account: Account) -> float:

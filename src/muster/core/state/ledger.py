@@ -8,7 +8,7 @@ from muster.core.api.model import JobSpec, Priority, Seconds
 from muster.core.api.policy import SchedulingPolicy
 from muster.core.api.policy.limits import several_pods
 from muster.core.api.policy.teams import MOST_LEVELS, Team, guarantee_at, peak_guarantee
-from muster.core.state.families import form_families, shares
+from muster.core.state.families import form_families, kept_free, shares
 from muster.core.state.inheritance import link_heirs
 from muster.core.state.journal import UndoLog
 from muster.core.state.limits import Limits
@@ -93,9 +93,10 @@ class Ledger:
         for account in pool.accounts.values():
             rules = self.limits.rules.get(account.team, ())
             capped = any(gpu_class in rule.limit.ceiling for rule in rules)
-            account.limited = bool(capped or account.families or pool.lenders)
+            capped = capped or any(family.cap.most < math.inf for family in account.families)
+            account.limited = capped or bool(pool.lenders)
             account.counted, account.caps_by_kind = {}, {}
-            for job, run in account.jobs() if account.limited else ():
+            for job, run in account.jobs():
                 count_in_caps(account, job, run.gpus)
         self._follow_windows(pool)
 
@@ -113,7 +114,7 @@ class Ledger:
                 changed |= guarantee != account.guarantee
                 account.guarantee, account._coverage = guarantee, None
                 if account.estate:
-                    account.estate.changed()
+                    account.estate.changed(account)
         return changed
 
     def charge(self, job: Job, run: Run) -> None:
@@ -136,6 +137,8 @@ class Ledger:
     def _count(self, job: Job, run: Run, gpus: float) -> None:
         account = run.account
         account.used += gpus
+        if account.lenders:
+            account.pool.idle = kept_free(account.pool, {account: 0})
         account.stay(job, gpus)
         if not job.interruptible:
             account.protect(gpus)
@@ -209,7 +212,7 @@ def caps_of(account: Account, spec: JobSpec) -> list[Cap]:
 
 
 def count_in_caps(account: Account, job: Job, gpus: float) -> None:
-    if account.limited:
+    if account.limited or account.families:
         account.counted[job] = caps_of(account, job.spec)
         for cap in account.counted[job]:
             cap.jobs[job] = gpus

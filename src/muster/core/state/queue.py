@@ -4,6 +4,7 @@ from bisect import insort
 from collections.abc import Iterator
 from typing import Any
 
+from muster.core import tuning
 from muster.core.state.journal import UndoLog
 from muster.core.state.ledger import Ledger
 from muster.core.state.records import Bucket, Claim, Job
@@ -24,6 +25,13 @@ class Queue:
         self.short_first = True  # Reference strategies keep each bucket in order of submission.
         self.submissions = self.cycles = self.reservations_made = 0
         self.version = 0  # Counts the times that every bucket had to search afresh.
+        self.keys: dict[Bucket, Any] = {}  # Their recent places in the order, while it is crowded.
+        self.keys_stamp: object = None
+
+    @property
+    def crowded(self) -> bool:
+        """Whether there are too many buckets to look at all of them for each event."""
+        return len(self._buckets) > tuning.MANY_BUCKETS
 
     def __iter__(self) -> Iterator[Bucket]:
         return iter(self._buckets.values())

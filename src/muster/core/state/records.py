@@ -313,12 +313,26 @@ class Bucket:
             del self.by_bound[bisect_left(self.by_bound, (job.bound, job.order))]
 
 
-_RANKS = 8
+RANKS = 8
 
 
 def cover_rank(job: Job | Bucket) -> int:
     """A guarantee covers non-interruptible jobs first, then by priority, from 3 down to 0."""
     return (7 if job.interruptible else 3) - job.priority
+
+
+@dataclass(slots=True)
+class Cover:
+    """What a number of GPUs holds of one account's work, taken in the order of cover."""
+
+    gpus: float
+    unused: float
+    whole_ranks: int  # All work of a lower rank than this is held.
+    others: set[Job | Claim]
+    left_over: list[float]  # The GPUs that are not held, by rank.
+
+    def holds(self, job: Job) -> bool:
+        return cover_rank(job) < self.whole_ranks or job in self.others
 
 
 class OtherQuota(Protocol):
@@ -334,7 +348,7 @@ class OtherQuota(Protocol):
 
     def shortage(self, bucket: Bucket, gone: Sequence[Job]) -> Reason | None: ...
 
-    def rivals(self, bucket: Bucket) -> list[tuple[Job, Run]]: ...
+    def rivals(self, bucket: Bucket) -> list[Job]: ...
 
     def may_protect(self, run: Run) -> bool: ...
 
@@ -366,6 +380,7 @@ class Pool:
     claims: dict[Claim, None] = field(default_factory=dict)
     caps: dict[Counted, Cap] = field(default_factory=dict)
     lenders: list[Family] = field(default_factory=list)  # Those that do not lend all they have.
+    idle: dict[Family, float] = field(default_factory=dict)  # What each of them keeps free now.
     time_of_week: Seconds = 0
     other_quota: OtherQuota | None = None  # The same for all classes.
 
@@ -386,7 +401,7 @@ class Estate(Protocol):
 
     accounts: list[Account]
 
-    def changed(self) -> None: ...
+    def changed(self, account: Account) -> None: ...
 
     def entitles(self, account: Account, gpus: float, interruptible: bool) -> bool: ...
 
@@ -419,6 +434,7 @@ class Account:
     urgent: tuple[Workload, ...] = ()
     other_work: Account | None = None  # With no guarantee, for work outside that scope.
     families: list[Family] = field(default_factory=list)  # Nearest first.
+    lenders: list[Family] = field(default_factory=list)  # Those of the pool's that it is in.
     parent: Account | None = None  # The nearest above it whose guarantee it may claim.
     heirs: list[Account] = field(default_factory=list)  # Those whose `parent` it is.
     estate: Estate | None = None  # Set if it has either.
@@ -431,16 +447,24 @@ class Account:
     protected: float = 0  # Claimants included.
     drawn: float = 0  # Its heirs' protected use beyond their own guarantees.
     # By `cover_rank`: runs, claimants, and the GPUs that will run once notices have run out.
-    running: list[dict[Job, Run]] = field(default_factory=lambda: [{} for _ in range(_RANKS)])
-    coming: list[dict[Claim, float]] = field(default_factory=lambda: [{} for _ in range(_RANKS)])
-    staying: list[float] = field(default_factory=lambda: [0] * _RANKS)
+    running: list[dict[Job, Run]] = field(default_factory=lambda: [{} for _ in range(RANKS)])
+    coming: list[dict[Claim, float]] = field(default_factory=lambda: [{} for _ in range(RANKS)])
+    staying: list[float] = field(default_factory=lambda: [0] * RANKS)
     staying_total: float = 0
     staying_protected: float = 0
-    _coverage: tuple[int, set[Job]] | None = None
+    _coverage: Cover | None = None
 
     def line(self) -> list[Account]:
         """It and those whose guarantees it may claim, nearest first."""
         return [self, *self.parent.line()] if self.parent else [self]
+
+    def firm_in_line(self) -> float:
+        """What it may claim at all hours, of its own guarantee and those above it."""
+        return self.firm + (self.parent.firm_in_line() if self.parent else 0)
+
+    def guarantee_in_line(self) -> float:
+        """The same at this hour."""
+        return self.guarantee + (self.parent.guarantee_in_line() if self.parent else 0)
 
     def over(self, more: float = 0) -> float:
         """Protected use, with its heirs', beyond its own guarantee."""
@@ -467,7 +491,7 @@ class Account:
             self.staying_protected += gpus
         self._coverage = None
         if self.estate:
-            self.estate.changed()
+            self.estate.changed(self)
 
     def staying_at(self, priority: Priority) -> float:
         return self.staying[3 - priority] + self.staying[7 - priority]
@@ -487,8 +511,10 @@ class Account:
     def family_with_room(self, gpus: float) -> int:
         """The height of the nearest family whose idle guarantees hold so many more, or 0."""
         # A victim that straddles the family's guarantees counts as beyond them.
-        roomy = (f.height for f in self.families if f.height and 0 < f.firm >= f.cap.used + gpus)
-        return next(roomy, 0)
+        for family in self.families:
+            if family.height and 0 < family.firm >= family.cap.used + gpus:
+                return family.height
+        return 0
 
     def entitles(self, gpus: float, interruptible: bool) -> bool:
         """Whether such a job fits the guarantee, and so may recall borrowed GPUs."""
@@ -505,25 +531,33 @@ class Account:
             return self.estate.covers(job)
         if self.staying_total <= self.guarantee:
             return self.guarantee > 0
-        whole_ranks, others = self._coverage or self._cover()
-        return cover_rank(job) < whole_ranks or job in others
+        if not self._coverage:
+            self._coverage = self.cover(range(RANKS), self.guarantee)
+        return self._coverage.holds(job)
 
-    def _cover(self) -> tuple[int, set[Job]]:
-        room, whole_ranks, others = self.guarantee, 0, set()
-        while whole_ranks < _RANKS and self.staying[whole_ranks] <= room:
+    def cover(self, ranks: range, gpus: float) -> Cover:
+        """Which of its runs and claimants of these ranks so many GPUs would hold."""
+        room, whole_ranks, left_over = gpus, ranks.start, self.staying.copy()
+        others: set[Job | Claim] = set()
+        while whole_ranks < ranks.stop and self.staying[whole_ranks] <= room:
             room -= self.staying[whole_ranks]
+            left_over[whole_ranks] = 0
             whole_ranks += 1
-        for rank in range(whole_ranks, _RANKS):
-            for job, run in self.running[rank].items() if room > 0 else ():
+        for rank in range(whole_ranks, ranks.stop):
+            if (before := room) <= 0:
+                break
+            for job, run in self.running[rank].items():
                 if run.gpus <= room and not run.leaving:
                     room -= run.gpus
                     others.add(job)
                     if room <= 0:
                         break
-            for gpus in self.coming[rank].values():
-                room -= gpus if gpus <= room else 0
-        self._coverage = whole_ranks, others
-        return self._coverage
+            for claim, wanted in self.coming[rank].items():
+                if wanted <= room:
+                    room -= wanted
+                    others.add(claim)
+            left_over[rank] -= before - room
+        return Cover(gpus, room, whole_ranks, others, left_over)
 
     def tier(self, job: Job) -> Tier:
         other = self.pool.other_quota

@@ -34,6 +34,7 @@ class Pending:
     nodes: bool = False  # What is installed, up or allowed has changed, so all buckets search.
     validation: bool = False  # The policy or the set of classes has changed.
     stops: bool = False  # Pods have just been told to stop.
+    unfinished: bool = False  # The last cycle was cut short.
     review: Seconds = math.inf  # When plugins must next catch up with the clock.
     filters_expire: Seconds = math.inf  # Until when all shapes' masks are true.
 

@@ -26,13 +26,13 @@ class Decay:
         self._restart(0, half_life)
 
     def _restart(self, now: Seconds, half_life: Seconds) -> None:
-        self._epoch, self._half_life = now, half_life
+        self.epoch, self._half_life = now, half_life
         self._mean_life = half_life / math.log(2)
         self._set(now)
 
     def _set(self, now: Seconds) -> None:
         self._now = now
-        self._growth = math.exp((now - self._epoch) / self._mean_life)
+        self._growth = math.exp((now - self.epoch) / self._mean_life)
         self._area = self._growth * self._mean_life
         self.lookahead = self._growth * self._half_life * tuning.LOOKAHEAD
         self.ahead = self._area + self.lookahead
@@ -40,7 +40,7 @@ class Decay:
     def advance(self, now: Seconds, half_life: Seconds) -> None:
         if self._journal.trials:
             self._journal.on_undo(self._set, self._now)
-        if now - self._epoch < 8 * half_life and half_life == self._half_life:
+        if now - self.epoch < 8 * half_life and half_life == self._half_life:
             self._set(now)
             return
         # Start again from a growth of 1, before precision suffers.
@@ -49,7 +49,7 @@ class Decay:
             self.gpu_seconds(usage) * kept + usage.gpus * self._mean_life * (1 - kept)
             for usage in self._usages
         ]
-        self._journal.keep(self, "_epoch", "_half_life", "_mean_life")
+        self._journal.keep(self, "epoch", "_half_life", "_mean_life")
         self._restart(now, half_life)
         for usage, gpu_seconds in zip(self._usages, past, strict=True):
             self._journal.keep(usage, "offset")

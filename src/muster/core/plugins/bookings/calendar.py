@@ -156,7 +156,7 @@ def is_recalled(job: Job) -> bool:
 
 
 def most_covered(account: Account) -> float:
-    return sum(each.guarantee for each in account.line())
+    return account.guarantee_in_line()
 
 
 def size_of(node: Node) -> int:

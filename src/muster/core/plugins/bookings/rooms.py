@@ -103,7 +103,7 @@ def borrowed(calendar: Calendar, bookings: Sequence[Booking]) -> set[Job]:
             if not (run.leaving or job in found)
             and (each in line or (estate and any(a in line for a in estate.inherited(job))))
         ]
-        left = sum(each.guarantee for each in line) - gpus
+        left = account.guarantee_in_line() - gpus
         for _, _, job, size in sorted(sharing) if gpus else ():
             if job.interruptible and size > left:
                 found.add(job)

@@ -73,7 +73,7 @@ class ResourcesPlugin(Plugin):
                     return LargerThanResourceCeiling(team, name, wanted, most / scale(name))
             if pool.guaranteed and shape.possible and not interruptible:
                 line = account.line()
-                most = sum(each.firm for each in line) + pool.shared(healthy=True)
+                most = account.firm_in_line() + pool.shared(healthy=True)
                 for family in account.families:
                     firm = sum(each.firm for each in line if each in family.accounts)
                     most = min(most, firm + max(0, family.cap.most - family.peak))

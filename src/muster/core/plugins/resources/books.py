@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from weakref import WeakKeyDictionary
 
 from muster.core.api.model import Priority
@@ -96,9 +97,8 @@ class Books:
     ) -> Reason | None:
         return next((reason for reason, _ in self._breaches(bucket, gone, beside)), None)
 
-    def rivals(self, bucket: Bucket) -> list[tuple[Job, Run]]:
-        jobs = (job for _, jobs in self._breaches(bucket, (), ()) for job in jobs)
-        return [(job, job.run) for job in jobs if job.run]
+    def rivals(self, bucket: Bucket) -> list[Job]:
+        return [job for _, jobs in self._breaches(bucket, (), ()) for job in jobs if job.run]
 
     def has_room_again(self, job: Job) -> bool:
         swaps = self._swaps()
@@ -131,7 +131,7 @@ class Books:
             changes[account] += amount
             if full := _pool_full(account, amount, changes):
                 critical = bucket.priority is Priority.CRITICAL
-                yield full, (job for job, _ in (in_shared_pool(account) if critical else ()))
+                yield full, chain(*in_shared_pool(account) if critical else ())
 
     def _swaps(self) -> list[tuple[Bucket, list[Job]]]:
         return [(c.bucket, limits.leaving(c)) for c in self._state.claims if c.held]
@@ -210,7 +210,7 @@ def _pool_full(
     for family, accounts, room in bounds:
         line = [each for each in account.line() if each in accounts]
         if all(limits.over(a, changes) for a in line) and limits.beyond(accounts, changes) > room:
-            amounts = amount, sum(each.firm for each in line), max(0, room)
+            amounts = amount, account.firm_in_line(), max(0, room)
             name = pool.gpu_class
             return ResourcePoolFull(account.team, family, name, *(n / scale(name) for n in amounts))
     return None

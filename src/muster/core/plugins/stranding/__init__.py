@@ -91,8 +91,8 @@ class StrandingPlugin(Plugin):
     def validate_shape(self, spec: JobSpec, shape: Shape, interruptible: bool) -> Reason | None:
         if interruptible or not self._is_too_heavy(spec, shape):
             return None
-        line = self.state.ledger.account_for(spec, shape.gpu_class).line()
-        guaranteed = 0 < shape.gpus <= sum(each.firm for each in line)
+        account = self.state.ledger.account_for(spec, shape.gpu_class)
+        guaranteed = 0 < shape.gpus <= account.firm_in_line()
         return None if guaranteed else StrandsTooMany(spec.team)
 
     def _is_too_heavy(self, spec: JobSpec, shape: Shape) -> bool:
@@ -101,7 +101,7 @@ class StrandingPlugin(Plugin):
             return False
         empty, barred = self.state.empty, 0
         for account, gpus in self._accounts(spec, shape):
-            room = sum(each.firm for each in account.line()) + account.pool.shared(healthy=True)
+            room = account.firm_in_line() + account.pool.shared(healthy=True)
             barred |= self._barred(shape, account, max(0, room - gpus), {})
         return bool(barred) and not place(empty, shape, empty.owned & ~barred)
 
@@ -156,7 +156,7 @@ class StrandingPlugin(Plugin):
         for name in dict.fromkeys(node.spec.gpu_class for node in self._kinds):
             if anywhere or name == shape.gpu_class:
                 account = self.state.ledger.account_for(spec, name)
-                if account.pool.guaranteed > sum(each.firm for each in account.line()):
+                if account.pool.guaranteed > account.firm_in_line():
                     yield account, shape.gpus * (name == shape.gpu_class)
 
     def _holding(self, node: Node, bucket: Bucket) -> Iterator[tuple[JobSpec, Use]]:
