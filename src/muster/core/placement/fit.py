@@ -228,7 +228,7 @@ def _fill(cluster: Cluster, layers: Layers, pods: int, depth: int, keep: int) ->
     while reached < len(cluster.levels):
         if len(fitting) > tuning.DOMAINS_OPENED:
             fitting.sort(key=itemgetter(0))
-        below = []
+        below: list[tuple[int, Domain]] = []
         for opened, (_, domain) in enumerate(fitting):
             # The lowest level needs no way further down, so the fullest domains above it will do.
             if below and opened >= tuning.DOMAINS_OPENED and reached == len(cluster.levels) - 1:
