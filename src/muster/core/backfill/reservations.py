@@ -12,7 +12,7 @@ from muster.core.api.model import Seconds
 from muster.core.backfill import yields_to
 from muster.core.backfill.rationing import drop, is_huge, may_reserve, set_nodes, wants
 from muster.core.fair_share import behind, owed
-from muster.core.placement.counters import room_for
+from muster.core.placement.counters import room_for, too_low
 from muster.core.preemption.rights import Rights
 from muster.core.preemption.victims import Prices, VictimSearch
 from muster.core.state import Bucket, Job, Node, State
@@ -99,6 +99,8 @@ def _still_best(state: State, reservation: Reservation, over_quota: bool) -> boo
         return False
     if not nodes:
         return over_quota
+    if nodes & too_low(cluster, reservation.bucket.shape.whole_gpus):
+        return False  # Jobs on other nodes may have taken what it needs of a cap.
     own = mask([load[0] for load in reservation.loads])
     return nodes & cluster.free.at_least(0) == own and not _could_improve(state, reservation)
 

@@ -15,6 +15,9 @@ def start(state: State, bucket: Bucket, intrude: bool) -> bool:
     if quota.refusal(state, bucket):
         pool.over_quota[bucket] = True
         return False
+    lead = bucket.shape.lead
+    if not state.cluster.free.at_least(lead.gpus) & lead.allowed:
+        return False
     if not (job := backfill.within_quota(state, bucket)):
         pool.over_quota.setdefault(bucket, False)
         return False

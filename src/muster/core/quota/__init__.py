@@ -3,6 +3,7 @@
 `limits` adds caps, parents' ceilings and lending limits. `size` judges a job at submission.
 """
 
+import math
 from collections.abc import Collection, Sequence
 
 from muster.core.api.model import Priority
@@ -47,7 +48,7 @@ def own_shortage(
     """The same for its ceiling and the shared pool alone, with a job of each of `beside` too."""
     account, gpus, pool = bucket.account, bucket.gpus, bucket.account.pool
     held = account.used + account.held
-    if gone or beside:
+    if (gone or beside) and account.ceiling < math.inf:
         held += limits.changes(pool, gone, beside)[account]
     if held + gpus > account.ceiling:
         return OverCeiling(account.team, pool.gpu_class, gpus, held, account.ceiling)
