@@ -23,6 +23,13 @@ def test_small_jobs_fill_one_node_before_they_break_another():
     assert len({world.nodes_of(job) for job in jobs}) == 1
 
 
+def test_a_last_segment_of_one_pod_fits_within_a_node():
+    world = World(racks(2))
+    job = world.submit("a", 4, pods=3, segment_pods=2, segment_within="node")
+    first, second, third = world.nodes_of(job)
+    assert first == second != third
+
+
 def test_whole_nodes_come_from_the_fullest_rack():
     world = World(racks(3, 3))
     jobs = [world.submit("a", 8) for _ in range(3)]

@@ -75,24 +75,26 @@ class Inheritance:
             self._passed_up[key] = sum(max(0, gpus) for gpus in beyond)
         return self._passed_up[key]
 
-    def covers(self, job: Job) -> bool:
-        return self._sources(job) is not None
+    def covers(self, account: Account, job: Job) -> bool:
+        return self._sources(account, job) is not None
 
     def inherited(self, job: Job) -> list[Account]:
         """The teams above its own on whose guarantees a job runs."""
-        return [
-            each for each in self._sources(job) or () if job.run and each is not job.run.account
-        ]
+        rank = cover_rank(job)
+        for own in self.accounts:
+            if job in own.running[rank]:
+                return [each for each in self._sources(own, job) or () if each is not own]
+        return []
 
     def yields(self, job: Job, claimant: Account, gpus: float) -> bool:
         """What is inherited gives no cover against others who inherit it, once it is used up."""
         line = claimant.line()
         return any(a in line for a in self.inherited(job)) and gpus > self._unused(claimant)
 
-    def _sources(self, job: Job) -> list[Account] | None:
-        if not (run := job.run) or run.leaving:
+    def _sources(self, account: Account, job: Job) -> list[Account] | None:
+        rank = cover_rank(job)
+        if not (run := account.running[rank].get(job)) or run.leaving:
             return None
-        account, rank = run.account, cover_rank(job)
         if not account.heirs and account.staying_total <= account.guarantee:
             return [account]
         if rank not in self._by_rank:

@@ -405,7 +405,7 @@ class Estate(Protocol):
 
     def entitles(self, account: Account, gpus: float, interruptible: bool) -> bool: ...
 
-    def covers(self, job: Job) -> bool: ...
+    def covers(self, account: Account, job: Job) -> bool: ...
 
     def inherited(self, job: Job) -> list[Account]: ...
 
@@ -528,7 +528,7 @@ class Account:
         if job.adds_to:
             return False
         if self.estate:
-            return self.estate.covers(job)
+            return self.estate.covers(self, job)
         if self.staying_total <= self.guarantee:
             return self.guarantee > 0
         if not self._coverage:
