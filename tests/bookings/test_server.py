@@ -14,7 +14,9 @@ pytestmark = pytest.mark.anyio
 HOUR = 3600
 POLICY = """\
 preemption: {notice: 0s, min_runtime: 0s}
-governance: {bookings: {gpus: {h100: 8}, length: 1d, ahead: 7d}}
+governance:
+  authority: {trust_operator: true}
+  bookings: {gpus: {h100: 8}, length: 1d, ahead: 7d}
 teams: {org: {}, vision: {}, speech: {}}
 """
 

@@ -12,6 +12,7 @@ from tests.server.harness import Process, spec
 
 MARKUP = "<img src=x onerror=alert(1)><b>"
 POLICY = f"""\
+governance: {{authority: {{trust_operator: true}}}}
 topology: [block, rack]
 preemption: {{notice: 0s, min_runtime: 0s}}
 teams:

@@ -9,7 +9,7 @@ import pytest
 from tests.local.harness import QUICK, TWO_TEAMS, hold, new_lab
 
 POLICY = """
-governance: {rates: {h100: 2}}
+governance: {rates: {h100: 2}, authority: {trust_operator: true}}
 teams:
   org: {guarantee: {h100: 1}, owner: olga}
   vision:

@@ -17,6 +17,7 @@ DAY = 86400
 POLICY = """\
 preemption: {notice: 0s, min_runtime: 0s}
 governance:
+  authority: {trust_operator: true}  # All but the accounts have tokens from the operator.
   limits: [{name: per-user, per: user, ceiling: {h100: 8}}]
 teams:
   org: {guarantee: {h100: 4}, owner: olga, review_by: 2200-01-01}
@@ -142,8 +143,8 @@ async def test_each_power_is_for_the_roles_that_the_policy_names(office):
     assert await allowed("approve", []) == await allowed("reject", []) == ["ada"]
     assert await allowed("revoke", ["approve"]) == ["ada"]
     assert await allowed("appeal", ["reject"]) == ["vera", "olga", "ada"]
-    authority = "  authority: {request: ['role:member'], approve: ['role:parent-owner', viewer]}\n"
-    rewrite(office.server, "governance:\n", f"governance:\n{authority}")
+    powers = "request: ['role:member'], approve: ['role:parent-owner', viewer]"
+    rewrite(office.server, "trust_operator", f"{powers}, trust_operator")
     assert await may_file(ceiling={"h100": 9}) == ["member", "vera", "olga"]
     number = await office.ask("member", ceiling={"h100": 10})
     answers = [
@@ -185,6 +186,22 @@ async def test_the_operator_and_their_tokens_decide_colleagues_requests_but_not_
     assert await office.act("ada", "approve", own) == 403
 
 
+async def test_by_default_admin_token_alone_cannot_both_ask_and_approve(tmp_path):
+    async with opened(tmp_path, ACCOUNTS.replace("trust_operator: true", "")) as office:
+        office.people |= {name: office.server.client(uid=uid) for name, uid in UIDS.items()}
+        office.people["operator"] = office.server.http
+        await office.issue("ada", "puppet")
+        for approver in "operator", "ada", "puppet":
+            number = await office.ask("vera", ceiling={"h100": 9})
+            refusal = await office.post(approver, f"/{number}/approve")
+            assert refusal.status_code == 403 and "trust_operator to true" in refusal.text
+            assert await office.state(number) == "pending"
+            assert await office.act(approver, "reject", number) == "rejected"
+        for asker, approver in ("vera", "70002"), ("70001", "ada"), ("70001", "operator"):
+            number = await office.ask(asker, ceiling={"h100": 9})
+            assert await office.act(approver, "approve", number) == "active"
+
+
 async def test_an_approval_that_rests_on_the_operators_word_is_marked(tmp_path):
     async with opened(tmp_path, ACCOUNTS) as office:
         office.people |= {name: office.server.client(uid=uid) for name, uid in UIDS.items()}
@@ -221,7 +238,7 @@ async def test_root_and_the_servers_own_account_are_one_person(tmp_path, monkeyp
 
 
 async def test_where_the_operator_is_not_trusted_no_name_from_them_asks_or_decides(tmp_path):
-    policy = ACCOUNTS.replace("governance:\n", "governance:\n  authority: {trust_operator: no}\n")
+    policy = ACCOUNTS.replace("trust_operator: true", "trust_operator: no")
     async with opened(tmp_path, policy) as office:
         office.people |= {name: office.server.client(uid=uid) for name, uid in UIDS.items()}
         office.people["operator"] = office.server.http

@@ -61,6 +61,7 @@ def test_two_colleagues_change_quota_with_tokens_from_a_new_server(tmp_path):
     [policy], (reports, asking, deciding) = (blocks("governance.md", x) for x in ("yaml", "sh"))
     policy, found = re.subn(r" *telemetry: .*\n", "", policy)  # It names a host that is not ours.
     assert found == 1
+    policy += "  authority: {trust_operator: true}\n"
     with Process(tmp_path, policy=policy, gpus=256) as server:
         owner = run(server, "muster token create olga --role owner --team research").strip()
         approver = run(server, "muster token create ada --role administrator").strip()

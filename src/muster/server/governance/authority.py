@@ -52,7 +52,7 @@ def interest(caller: Caller, change: Change, policy: Policy) -> str | None:
             f"Request {change.id} may be {name}'s own: they {did}{also}. "
             f"Somebody whose token does not come from {name} must decide it."
         )
-    if not policy.governance.authority.trust_operator:
+    if policy.governance.authority.trust_operator is False:
         return _unproved(caller, change)
     return None
 
@@ -70,6 +70,18 @@ def _unproved(caller: Caller, change: Change) -> str | None:
             "so it could be anyone's. Its asker can make it again under their own account."
         )
     return None
+
+
+def approves_on_trust(caller: Caller, change: Change, policy: Policy) -> bool:
+    """Whether `admin.token` alone could have asked and approved, which the policy must allow."""
+    both = comes_from_operator(caller) and any(map(comes_from_operator, change.steps(*ASKING)))
+    if both and not policy.governance.authority.trust_operator:
+        raise Forbidden(
+            f"The holder of admin.token could be behind both request {change.id} and its approval. "
+            "One side must use their own account, or their own token of the cluster's. If everyone "
+            "here has a token from the operator, set governance.authority.trust_operator to true."
+        )
+    return both
 
 
 def comes_from_operator(actor: Caller | Step) -> bool:

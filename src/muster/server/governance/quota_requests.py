@@ -13,7 +13,7 @@ from muster.server.callers import Caller
 from muster.server.errors import Forbidden, NotFound, TooMany
 from muster.server.governance import bookings
 from muster.server.governance.authority import (
-    comes_from_operator,
+    approves_on_trust,
     interest,
     may,
     people_behind,
@@ -100,13 +100,12 @@ class QuotaRequests:
         """Approving a change that is in force records its review."""
         self._must_be(change, "approved", *OPEN, *(() if change.booking else GRANTED))
         self._must_judge(change, caller)
+        step.on_trust = approves_on_trust(caller, change, self._engine.policy)
         if change.state in OPEN:
             self._grant(change)
         else:
             self._must_not_flood(change.team, caller)
             step.action = "review"
-        asked = any(map(comes_from_operator, change.steps(*ASKING)))
-        step.on_trust = asked and comes_from_operator(caller)
         change.review_by = None if change.booking else review_by or self._next_review()
         self._record(change, step, caller)
 

@@ -26,10 +26,10 @@ class Authority:
     """Who may end an approved change, besides whoever asked for it or delegated it."""
     book: tuple[str, ...] = ("role:member", "role:administrator")
     """Who may book GPUs, or ask for a booking that needs approval."""
-    trust_operator: bool = True
-    """If false, a request is decided only where neither side is root, the server's own account or a
-    token from them. That stops the holder of `admin.token` from asking or deciding under another
-    name, and needs people to have accounts of their own, on the machine or the cluster."""
+    trust_operator: bool | None = None
+    """The operator is root or the server's own account. By default, a request is not approved if
+    both sides are the operator or have tokens from them. If true, it is, and the approval is
+    marked. If false, a request is decided only if neither side is or has."""
 
     def __post_init__(self) -> None:
         for name in (*self.book, *self.request, *self.approve, *self.delegate, *self.revoke):
