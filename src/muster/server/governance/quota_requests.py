@@ -19,7 +19,7 @@ from muster.server.governance.authority import (
     people_behind,
     require,
 )
-from muster.server.governance.changes import ASKING, GRANTED, OPEN, Change, Step, amended
+from muster.server.governance.changes import GRANTED, OPEN, Change, Step, amended
 from muster.server.scheduling.engine import Engine
 from muster.server.scheduling.policy_source import PolicySource
 from muster.server.store import tables
