@@ -203,3 +203,10 @@ async def test_whoever_owns_a_team_owns_those_under_it(tmp_path, server_runs_as)
     async with embedded(tmp_path, policy=policy) as server:
         for owner in server.client(uid=NOBODY), await server.client_for("olga", "owner", "lab"):
             assert (await owner.get("/whoami")).json()["owns"] == ["lab", "vision"]
+
+
+async def test_a_damaged_admin_token_is_replaced_and_the_log_says_so(tmp_path, caplog):
+    (file := tmp_path / "admin.token").write_bytes(b"muster_" + b"a" * 20 + b"\xff" + b"a" * 22)
+    async with embedded(tmp_path) as server:
+        assert (await server.http.get("/whoami")).status_code == 200
+    assert file.read_bytes().isascii() and "admin.token is damaged" in caplog.text

@@ -156,7 +156,7 @@ async def test_a_command_that_is_not_utf8_is_kept_exactly(tmp_path, database):
         await server.http.post("/jobs", content=body, headers={"content-type": "application/json"})
     async with embedded(tmp_path, database=database) as server:
         assert server.engine.launch("1").command == ("cat", "\udcff")
-        assert (await server.get("/jobs/1"))["command"] == ["cat", "?"]
+        assert (await server.get("/jobs/1"))["command"] == ["cat", "\\udcff"]
 
 
 async def test_the_queue_has_a_limit(tmp_path):

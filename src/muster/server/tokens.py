@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import re
 import secrets
 from contextlib import suppress
 from pathlib import Path
@@ -37,11 +38,13 @@ class Tokens:
         self._trouble = ""  # Why the last renewal failed, so that the log says it once.
         secret, written = "", engine.now()
         with suppress(FileNotFoundError):
-            secret = self._admin_file.read_text(errors="replace").strip()
+            secret = self._admin_file.read_text("latin-1").strip()
             written = min(self._admin_file.stat().st_mtime, written)
-        if secret.startswith(PREFIX) and len(secret) > 40:
+        if re.fullmatch(f"{PREFIX}[!-~]{{34,}}", secret):
             self._set_admin(secret, written)
         else:
+            if self._admin_file.exists():
+                log.warning("%s is damaged, and gets a new token.", self._admin_file)
             self._set_admin(_new_secret(), engine.now())
 
     async def load(self) -> None:
@@ -189,7 +192,7 @@ class Tokens:
 
 def digest_of(secret: str) -> str:
     # A slow hash would add nothing: these are 256 random bits, not a password.
-    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
+    return hashlib.sha256(secret.encode(errors="surrogatepass")).hexdigest()
 
 
 def _new_secret() -> str:

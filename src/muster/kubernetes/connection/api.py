@@ -230,7 +230,7 @@ def _refusal(reply: aiohttp.ClientResponse, body: bytes) -> ApiError:
     try:
         message = str(msgspec.json.decode(body)["message"])
     except (msgspec.DecodeError, KeyError, TypeError):
-        message = body[:200].decode(errors="replace").strip() or str(reply.reason)
+        message = body[:200].decode(errors="backslashreplace").strip() or str(reply.reason)
     wait = reply.headers.get("Retry-After", "")
     return ApiError(
         reply.status,

@@ -11,10 +11,10 @@ from muster.errors import MusterError
 
 
 def storable(text: str) -> str:
-    """Replace what no database takes: NUL, and bytes that were not UTF-8."""
+    """Spell out what no database takes: NUL, and bytes that were not UTF-8."""
     if not text.isascii():
-        text = text.encode(errors="replace").decode()
-    return text.replace("\0", "?")
+        text = text.encode(errors="backslashreplace").decode()
+    return text.replace("\0", "\\x00")
 
 
 class Text(sa.TypeDecorator[str]):
