@@ -2,6 +2,8 @@
 
 import os
 
+from muster.errors import InvalidInput
+
 SOCKET_NAME = "muster.sock"
 
 
@@ -30,3 +32,11 @@ def local_socket() -> str | None:
         own = ""
     places = own, os.path.join(state_folder(), SOCKET_NAME), machine_socket()
     return next(filter(os.path.exists, places), None)
+
+
+def host_and_port(flag: str, text: str, least_port: int = 0) -> tuple[str, int]:
+    """Read an address to listen on. With no host, it is every IPv4 address."""
+    host, colon, port = text.rpartition(":")
+    if not (colon and port.isascii() and port.isdigit() and least_port <= int(port[:9]) < 2**16):
+        raise InvalidInput(f"{flag} {text}: write HOST:PORT, such as 127.0.0.1:7070.")
+    return host.strip("[]") or "0.0.0.0", int(port[:9])

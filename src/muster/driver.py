@@ -1,5 +1,6 @@
 """What a live driver and the server that runs it ask of each other. Both live on one event loop."""
 
+import time
 from collections.abc import AsyncIterator, Sequence
 from typing import Any, Protocol
 
@@ -15,6 +16,11 @@ from muster.policy import Policy
 
 MOST_PODS_FOLLOWED = 64
 """How many pods' logs a driver reads at once for one client."""
+
+
+def uptime() -> float:
+    """Unlike `time.monotonic` on Linux, this goes on while the machine is suspended."""
+    return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
 
 
 class Launch(Struct, frozen=True, kw_only=True):

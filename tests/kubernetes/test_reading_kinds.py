@@ -9,7 +9,7 @@ from muster.core.api.lifecycle import JobState
 from muster.core.api.model import Workload
 from muster.formats.kubernetes.objects import Pod
 from muster.kubernetes.logs import main_container
-from muster.kubernetes.webhook.rules import controllers_pattern
+from muster.kubernetes.webhook.rules import any_of
 from muster.kubernetes.workloads.reader import Reader
 from tests.kubernetes.builders import job, plain_pod
 from tests.kubernetes.kinds import jobset, ray_cluster, ray_job, stage
@@ -40,7 +40,7 @@ def owned(manifest, api_version, kind):
     ],
 )
 def test_the_accounts_of_the_usual_charts_are_controllers(account):
-    assert re.match(controllers_pattern(Reader(policy())), f"system:serviceaccount:x:{account}")
+    assert re.match(any_of(policy().kubernetes.controllers), f"system:serviceaccount:x:{account}")
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ def test_a_stale_view_is_called_so_everywhere_and_the_webhook_stays(site, cluste
 def test_a_leader_outlasts_any_outage_but_not_a_refusal(monkeypatch, status, gives_up):
     """Each failed try takes a minute of the Lease's clock."""
     now, tries = 1e6, 0
-    monkeypatch.setattr(lease, "_clock", lambda: now)
+    monkeypatch.setattr(lease, "uptime", lambda: now)
     monkeypatch.setattr(lease, "LOOK_EVERY_SECONDS", 0)
 
     async def answer(method, path, body=None, **options):

@@ -1,11 +1,11 @@
 """Puts together what `muster serve --kubernetes` runs."""
 
 import os
-import re
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
+from muster.addresses import host_and_port
 from muster.driver import Driver, Host, Lease
 from muster.errors import InvalidInput
 from muster.kubernetes.connection.api import connect
@@ -24,7 +24,7 @@ async def assemble(
     if webhook and not lease:
         raise InvalidInput("--webhook needs --lease, after which its objects are named.")
     installation = Installation.parse(lease) if lease else None
-    address = _address(webhook) if webhook else None
+    address = host_and_port("--webhook", webhook, least_port=1) if webhook else None
     async with connect(kubeconfig) as api, AsyncExitStack() as stack:
         if not installation:
             yield (ShadowDriver if shadow else KubernetesDriver)(api), None
@@ -37,10 +37,3 @@ async def assemble(
             await stack.enter_async_context(Webhook(api, host, installation).serving(*address))
         stack.push_async_callback(election.step_down)
         yield KubernetesDriver(api), election
-
-
-def _address(text: str) -> tuple[str, int]:
-    match = re.fullmatch(r"\[?(.*?)\]?:([0-9]{1,5})", text)
-    if not match or not 0 < int(match[2]) < 2**16:
-        raise InvalidInput(f"--webhook {text}: write HOST:PORT, such as 0.0.0.0:10250.")
-    return match[1] or "0.0.0.0", int(match[2])

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 from muster.errors import InvalidInput
+from muster.formats.kubernetes.options import DNS_LABEL
 from muster.formats.values import quote
 
 LABELS = {"app.kubernetes.io/name": "muster"}
@@ -14,7 +15,6 @@ CONFIGURATIONS = {
     step: f"/apis/admissionregistration.k8s.io/v1/{kind}webhookconfigurations"
     for step, kind in (("hold", "mutating"), ("check", "validating"))
 }
-_NAME = "[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Installation:
 
     @classmethod
     def parse(cls, text: str) -> "Installation":
-        if not (match := re.fullmatch(f"({_NAME})/({_NAME})", text)):
+        if not (match := re.fullmatch(f"({DNS_LABEL})/({DNS_LABEL})", text)):
             raise InvalidInput(
                 f"--lease: {quote(text)} is not NAMESPACE/NAME, as muster/muster is."
             )

@@ -9,10 +9,10 @@ import asyncio
 import logging
 import secrets
 import socket
-import time
 from contextlib import suppress
 from datetime import UTC, datetime
 
+from muster.driver import uptime
 from muster.errors import MusterError
 from muster.formats.kubernetes.objects import Json
 from muster.kubernetes.connection.api import Api, ApiError
@@ -28,11 +28,6 @@ _REQUEST_SECONDS = 8
 _GIVE_UP_SECONDS = 120
 _HANDOVER_SECONDS = 1  # For writes that were on their way when the leader stepped down.
 _AT_ONCE: Json = {"tries": 1, "fenced": False}
-
-
-def _clock() -> float:
-    # Unlike time.monotonic on Linux, this goes on while the machine is suspended.
-    return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
 
 
 def holder(lease: Json) -> str:
@@ -51,7 +46,7 @@ class ClusterLease:
         self._renewing: asyncio.Task[str] | None = None
 
     def held(self) -> bool:
-        return _clock() < self._held_until
+        return uptime() < self._held_until
 
     async def acquire(self) -> None:
         seen: Json = {}
@@ -62,9 +57,9 @@ class ClusterLease:
                     lease = await self._read()
                     # A Lease that was deleted still binds until its holder can have noticed.
                     if lease["spec"] != seen and "resourceVersion" in lease["metadata"]:
-                        seen, seen_at = lease["spec"], _clock()
+                        seen, seen_at = lease["spec"], uptime()
                     leader = holder({"spec": seen})
-                    expired = _clock() - seen_at > seen.get("leaseDurationSeconds", LEASE_SECONDS)
+                    expired = uptime() - seen_at > seen.get("leaseDurationSeconds", LEASE_SECONDS)
                     if expired or leader in ("", self._identity):
                         lease = await self._claim(lease)
                         break
@@ -119,7 +114,7 @@ class ClusterLease:
             except (ApiError, TimeoutError) as error:
                 lease, cause = None, str(error) or "Kubernetes takes too long to answer."
                 refused = isinstance(error, ApiError) and error.status in (401, 403, 404)
-                if refused and _clock() > self._held_until + _GIVE_UP_SECONDS:
+                if refused and uptime() > self._held_until + _GIVE_UP_SECONDS:
                     return f"It could not be renewed for {_GIVE_UP_SECONDS} s. {cause}"
                 if not self.held() and warned_at != self._held_until:
                     warned_at = self._held_until
@@ -136,7 +131,7 @@ class ClusterLease:
 
     async def _claim(self, lease: Json) -> Json:
         """Write the Lease, unless it has changed since it was read, and return it as stored."""
-        sent = _clock()
+        sent = uptime()
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
         spec = lease["spec"] | {"renewTime": now, "leaseDurationSeconds": LEASE_SECONDS}
         if holder(lease) != self._identity:

@@ -14,7 +14,7 @@ from muster.formats import file_patterns, values
 from muster.formats.arrays import parse_array
 from muster.formats.job_options import OWNER_OPTIONS
 from muster.formats.kubernetes.objects import Json
-from muster.formats.kubernetes.options import GPUS_NOTE, LABEL_VALUE, PODS_NOTE, PREFIX
+from muster.formats.kubernetes.options import DNS_LABEL, GPUS_NOTE, LABEL_VALUE, PODS_NOTE, PREFIX
 from muster.formats.kubernetes.requests import parse_quantity
 from muster.kubernetes import marks, watching_saves
 from muster.kubernetes.connection.api import ApiError, connect
@@ -56,7 +56,7 @@ def prepare(request: JobRequest) -> Manifests:
             f"--gpus is the job's total, and {request.gpus} cannot be spread evenly "
             f"over {request.nodes} nodes."
         )
-    if not re.fullmatch("[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", request.namespace):
+    if not re.fullmatch(DNS_LABEL, request.namespace):
         raise InvalidInput(f"{values.quote(request.namespace)} is no namespace; give --namespace.")
     name = request.job_name or new_name(request.name)
     job_id = f"{request.namespace}/{name}"

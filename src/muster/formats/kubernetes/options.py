@@ -26,6 +26,8 @@ PODS_NOTE, GPUS_NOTE = "size.muster/pods", "size.muster/gpus-per-pod"
 POD_GROUP = "muster/pod-group"
 POD_GROUP_SIZE = "muster/pod-group-size"
 MIN_PODS = "muster/min-pods"
+DNS_LABEL = "[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"
+"""What the name of a namespace or a Service must match."""
 LABEL_VALUE = re.compile(r"[A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?", re.ASCII)
 _NOT_THE_OWNERS = (PREFIX, KUEUE, "batch.kubernetes.io/", "controller-uid", "job-name")
 _NOT_OPTIONS = {CHECKPOINT, HOLD, MIN_PODS, NAME, POD_GROUP, POD_GROUP_SIZE, REQUEUE}

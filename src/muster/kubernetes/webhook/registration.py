@@ -9,12 +9,12 @@ import json
 import re
 
 from muster.formats.kubernetes.objects import Json
-from muster.formats.kubernetes.options import KUEUE, POD_GROUP
+from muster.formats.kubernetes.options import DNS_LABEL, KUEUE, POD_GROUP
 from muster.kubernetes import marks
 from muster.kubernetes.connection.api import TERM_PREFIX
 from muster.kubernetes.installation import Installation
 from muster.kubernetes.webhook.makers import MAKERS
-from muster.kubernetes.webhook.rules import controllers_pattern, team_accounts_pattern
+from muster.kubernetes.webhook.rules import any_of, team_accounts_pattern
 from muster.kubernetes.workloads.parents import SET_NAME
 from muster.kubernetes.workloads.reader import JOBS, PODS, Reader
 
@@ -28,9 +28,7 @@ _Kinds = list[tuple[str, str, str]]  # Each is a group, a version and a plural.
 def namespaces(reader: Reader, installation: Installation) -> list[str]:
     """Never those whose pods Muster needs in order to start again."""
     names = reader.teams.keys() - {"kube-system", installation.namespace}
-    return sorted(
-        name for name in names if re.fullmatch("[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", name)
-    )
+    return sorted(name for name in names if re.fullmatch(DNS_LABEL, name))
 
 
 def webhooks(
@@ -109,8 +107,7 @@ def _is_stale(own_user: str, term: int) -> str:
 
 
 def _asks_for_gpus(spec: str, reader: Reader) -> str:
-    names = "|".join(re.escape(n).replace(re.escape("*"), ".*") for n in reader.gpu_resources)
-    pattern = json.dumps(f"^({names})$")
+    pattern = json.dumps(any_of(reader.gpu_resources))
     in_limits = f"c.?resources.?limits.orValue({{}}).exists(r, r.matches({pattern}))"
     lists = ("containers", "initContainers")
     tests = [f"{spec}.?{key}.orValue([]).exists(c, {in_limits})" for key in lists]
@@ -146,7 +143,7 @@ def _not_a_jobs(reader: Reader) -> str:
 
 def _by_controller(reader: Reader) -> str:
     controllers, team_accounts = (
-        f"request.userInfo.username.matches({json.dumps(pattern(reader))})"
-        for pattern in (controllers_pattern, team_accounts_pattern)
+        f"request.userInfo.username.matches({json.dumps(pattern)})"
+        for pattern in (any_of(reader.policy.kubernetes.controllers), team_accounts_pattern(reader))
     )
     return f"{controllers} && !{team_accounts}"

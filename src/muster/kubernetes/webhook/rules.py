@@ -48,9 +48,8 @@ class AdmissionRequest(Part):
     options: Options | None = None
 
 
-def controllers_pattern(reader: Reader) -> str:
-    """A regular expression, valid in CEL too, for the users that may be controllers."""
-    patterns = reader.policy.kubernetes.controllers
+def any_of(patterns: tuple[str, ...]) -> str:
+    """A regular expression, valid in CEL too, for patterns in which `*` stands for any text."""
     return f"^({'|'.join(re.escape(p).replace(re.escape('*'), '.*') for p in patterns)})$"
 
 
@@ -64,7 +63,7 @@ class Rules:
 
     def __init__(self, reader: Reader, refusal: Callable[[JobSpec], Reason | None]) -> None:
         self._reader, self._refusal = reader, refusal
-        self._controllers = re.compile(controllers_pattern(reader))
+        self._controllers = re.compile(any_of(reader.policy.kubernetes.controllers))
         self._team_accounts = re.compile(team_accounts_pattern(reader))
 
     def hold(self, request: AdmissionRequest) -> list[Json]:

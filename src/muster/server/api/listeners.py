@@ -28,11 +28,9 @@ MAX_SOCKET_PATH = 100
 
 
 def bind_tcp(address: str) -> socket.socket:
-    host, _, port = address.rpartition(":")
-    if ":" not in address or not (port.isascii() and port.isdigit()) or int(port[:9]) > 65535:
-        raise InvalidInput(f"--listen {address}: write HOST:PORT, such as 127.0.0.1:7070.")
+    host, port = addresses.host_and_port("--listen", address)
     try:
-        found = socket.getaddrinfo(host.strip("[]") or "0.0.0.0", port, type=socket.SOCK_STREAM)
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
         raise InvalidInput(f"--listen {address}: {host} is no name or address.") from None
     family, *_, place = min(found, key=lambda entry: entry[0] != socket.AF_INET)

@@ -296,10 +296,7 @@ def pod_group(request: Submission) -> PodGroup:
         ("--cpus", "cpu_millis", request.cpus, values.parse_cpu),
         ("--memory", "memory_bytes", request.memory, values.parse_bytes),
     ):
-        try:
-            amounts[field] = parse(text) if text else 0
-        except InvalidInput as error:
-            raise InvalidInput(f"{flag}: {error}") from None
+        amounts[field] = values.parsed(flag, parse, text) if text else 0
     if request.pods > MAX_PODS:
         raise InvalidInput(f"A job may have at most {MAX_PODS:,} pods.")
     each = request.gpus / request.pods

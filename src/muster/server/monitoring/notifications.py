@@ -1,6 +1,7 @@
 """Tells the policy's webhooks about jobs, in messages that Slack accepts."""
 
 import asyncio
+import html
 import logging
 import os
 from collections import deque
@@ -108,7 +109,7 @@ def _line(
 def _inert(text: str) -> str:
     """Keep users' text from becoming a mention, a link, formatting or a line of its own."""
     text = "".join(c if c.isprintable() else " " for c in text[:500]).replace("`", "'")
-    return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    return html.escape(text, quote=False)
 
 
 async def _post(url: str, message: dict[str, Any]) -> None:

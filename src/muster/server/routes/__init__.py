@@ -58,7 +58,6 @@ Server = Annotated[Service, Depends(_service)]
 JobId = Annotated[str, Depends(_job_id)]
 Viewer = Annotated[Caller, Depends(AtLeast(Role.VIEWER))]
 Member = Annotated[Caller, Depends(AtLeast(Role.MEMBER))]
-Owner = Annotated[Caller, Depends(AtLeast(Role.OWNER))]
 Administrator = Annotated[Caller, Depends(AtLeast(Role.ADMINISTRATOR))]
 
 

@@ -63,14 +63,9 @@ async def drain(server: Server, caller: Administrator, request: DrainRequest) ->
     """Take nodes out of use, now or at a set time. Answer with all drains and windows."""
     engine = server.engine
     now = engine.now()
-    try:
-        start = now if request.at in ("", "now") else values.parse_moment(request.at, now)
-    except InvalidInput as error:
-        raise InvalidInput(f"at: {error}") from None
-    try:
-        duration = values.parse_positive_duration(request.duration) if request.duration else None
-    except InvalidInput as error:
-        raise InvalidInput(f"duration: {error}") from None
+    at, length = "0" if request.at in ("", "now") else request.at, request.duration
+    start = values.parsed("at", lambda text: values.parse_moment(text, now), at)
+    duration = values.parsed("duration", values.parse_positive_duration, length) if length else None
     if start < now:
         raise InvalidInput(f"at: {values.quote(request.at)} has passed. To drain now, say `now`.")
     if len(engine.drains()) >= MAX_DRAINS:

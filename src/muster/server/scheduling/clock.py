@@ -3,20 +3,17 @@
 import time
 from collections.abc import Callable
 
+from muster.driver import uptime
+
 SLEW = 0.05
 """How much faster or slower it runs while it catches up with a clock that was set."""
 
 MOST_AHEAD = 86400
 
 
-def _uptime() -> float:
-    """Count the time that a workstation sleeps too, or the clock would be wrong for days after."""
-    return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
-
-
 class Clock:
     def __init__(
-        self, wall: Callable[[], float] = time.time, steady: Callable[[], float] = _uptime
+        self, wall: Callable[[], float] = time.time, steady: Callable[[], float] = uptime
     ) -> None:
         self._wall, self._steady = wall, steady
         self._read_at = steady()
