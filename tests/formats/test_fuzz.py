@@ -15,6 +15,7 @@ import yaml
 
 from muster import InvalidInput, MusterError, load_scenario
 from muster.cli.periods import read_time
+from muster.core.api.model import JobSpec, PodGroup
 from muster.formats import file_patterns, values
 from muster.formats.arrays import parse_array
 from muster.formats.faults import lay_over, read_faults
@@ -31,6 +32,7 @@ from muster.formats.signals import signal_order
 from muster.kubernetes import marks
 from muster.kubernetes.connection.credentials import find_credentials
 from muster.kubernetes.workloads.reader import Reader
+from muster.server.jobs.recommendations import work_of
 from muster.server.telemetry import prometheus
 from muster.simulator.check import check
 from tests.formats.damage import damaged
@@ -337,6 +339,8 @@ LONG = "kind: List\ntext: &a " + "x" * 10**5 + "\nitems: [" + "*a," * 10**4 + "]
         ("kubeconfigs", "- " * 10**5, "nested deeper than the limit"),
         ("answers_of_prometheus", '{"a":' * 10**5, "not an answer of Prometheus's"),
         ("device_selectors", "(" * 5000, "beyond the CEL that Muster knows"),
+        ("device_selectors", f"{[*range(50)]}.all(n, " * 3 + "true)))", "too costly"),
+        ("device_selectors", "dyn({'quantity': '1e99999999'}).isInteger()", "fails"),
         ("sacct", ACCOUNTED.strip() + "|Comment" * 10**4, "over the limit of 300 fields"),
         (
             "sacct",
@@ -358,3 +362,9 @@ def test_a_small_input_that_would_take_hours_or_gigabytes_is_refused(
 
 def test_a_script_of_blank_lines_is_searched_once_for_directives():
     assert not has_directives("\r" * MAX_SCRIPT_BYTES)
+
+
+def test_a_name_of_many_numbers_is_searched_once_for_its_serial_number():
+    name = "run" + "-12345" * 40 + "!"
+    spec = JobSpec(id="1", team="a", submitted=0, groups=(PodGroup(),), name=name + "-1a2b3-007")
+    assert work_of(spec, {}).name == name

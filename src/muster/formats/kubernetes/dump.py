@@ -193,6 +193,8 @@ class _JobReader:
         if not 0 < pods <= MAX_PODS or not created or (end or self.dumped) - start > MAX_SECONDS:
             raise Skip("a time or a size is out of range")
         fields = read_options(metadata, [template], policy)
+        if bad := [k for k, v in fields["labels"].items() if not k or re.search("[,;|=]", k + v)]:
+            raise InvalidInput(f"{quote(bad[0])} or its value cannot be in a label.")
         where = pod_filter(template.spec, resources[0], policy.kubernetes)
         fields.setdefault("classes", self.classes_for(where))
         if 0 < (job.spec.active_deadline_seconds or 0) <= MAX_SECONDS:  # More means never.

@@ -62,7 +62,7 @@ def _topology(draft: Draft) -> None:
     levels: dict[str, str] = {}
     for label in deepest:
         if label != HOSTNAME_LABEL:
-            short = re.sub(r".*(/|topology[-.])", "", label).lower()
+            short = re.sub(r"^.*(/|topology[-.])", "", label).lower()
             taken = short in levels or short == NODE_LEVEL
             levels[f"{short}-{len(levels) + 1}" if taken else short] = label
     draft.policy["topology"] = list(levels)

@@ -13,7 +13,8 @@ LATEST = 20
 WORTHWHILE = 0.9
 """CPU and memory are left alone unless they can go below this share of the request."""
 _CPU_STEP, _MEMORY_STEP = 100, 64 * 2**20
-_SERIAL = re.compile(r"([-_.](\d+|(?=[a-z]*\d)[a-z\d]{5,}|[bcdfghj-np-tv-xz]{5}))+$")
+# No word may fit two of the alternatives, or a name with n such words takes 2**n steps.
+_SERIAL = re.compile(r"([-_.](\d+|(?=[a-z]+\d|\d+[a-z])[a-z\d]{5,}|[bcdfghj-np-tv-xz]{5}))+$")
 
 
 class Size(NamedTuple):

@@ -47,12 +47,14 @@ def subject(driver: str, device: SliceDevice) -> Json:
 
 
 def amount(quantity: _Value) -> Fraction:
-    return Fraction(quantity["quantity"])
+    """A selector can forge this map, and `Fraction` would work out any exponent in a text."""
+    above, _, below = quantity["quantity"].partition("/")
+    return Fraction(int(above), int(below or 1))
 
 
 class _Selector:
     def __init__(self, expression: str) -> None:
-        self._program, self._problem = None, ""
+        self._problem = ""
         self._domains: dict[str, Json] = {name: {} for name in _DOMAINS.findall(expression)}
         self._allowance = _CPU_SECONDS
         try:
@@ -62,14 +64,14 @@ class _Selector:
             self._problem = f"is beyond the CEL that Muster knows: {cause}"
 
     def matches(self, device: Json) -> bool:
-        if not self._program or self._allowance < 0:
+        if self._problem or self._allowance < 0:
             raise SelectorError(self._problem or "takes too long to evaluate")
         began = time.thread_time()
-        result = self._program.eval(data={"device": device}).value()
+        result = self._evaluate(device)
         if not isinstance(result, bool):
             # To Kubernetes, a domain that a device lacks is an empty map, and yet is not `in` it.
             padded = device | {k: self._domains | device[k] for k in ("attributes", "capacity")}
-            result = self._program.eval(data={"device": padded}).value()
+            result = self._evaluate(padded)
         # One long pause may be the garbage collector's, so it takes two to use the allowance up.
         spent = min(time.thread_time() - began, _CPU_SECONDS / 1.5)
         self._allowance += _CPU_SECONDS_A_DEVICE - spent
@@ -77,6 +79,13 @@ class _Selector:
         if not isinstance(result, bool):
             raise SelectorError(f"fails: {re.sub('^[A-Z_]+: ', '', str(result))}")
         return result
+
+    def _evaluate(self, device: Json) -> object:
+        try:
+            return self._program.eval(data={"device": device}).value()
+        except (RuntimeError, MemoryError) as error:  # As after 10,000 turns of its loops.
+            self._problem = f"is too costly to evaluate: {error}"
+            raise SelectorError(self._problem) from None
 
 
 _selector = lru_cache(maxsize=4096)(_Selector)
