@@ -5,11 +5,13 @@ import os
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import psutil
 import pytest
 from msgspec.structs import replace
 
+from muster.local import leftovers
 from muster.local.records import RunFolder
 from tests.local.harness import QUICK, TWO_TEAMS, alive, hold, until
 
@@ -155,3 +157,16 @@ def test_a_run_whose_status_is_damaged_fails_and_is_not_repeated(lab):
     os.kill(supervisor, signal.SIGKILL)
     assert lab.result(job) == ("failed", None) and not alive(command)
     assert "damaged" in lab.client.job(job)["reason"]["text"] and lab.client.job(job)["runs"] == 1
+
+
+def test_a_daemon_that_is_forked_during_the_search_for_leftovers_is_found(monkeypatch, tmp_path):
+    plan = SimpleNamespace(mark=0, notice_file=tmp_path / "notice")
+    environment = os.environ | {"MUSTER_NOTICE_FILE": str(plan.notice_file)}
+    with subprocess.Popen(["sleep", "600"], env=environment) as daemon:
+        try:
+            until(lambda: "MUSTER_NOTICE_FILE" in psutil.Process(daemon.pid).environ())
+            listings = [[1], [1, daemon.pid]]  # Its parent has left by the time of the first.
+            monkeypatch.setattr(psutil, "pids", lambda: listings.pop(0) if listings else [1])
+            assert [each.pid for each in leftovers.kill(plan, 0, ())] == [daemon.pid]
+        finally:
+            daemon.kill()

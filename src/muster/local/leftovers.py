@@ -35,15 +35,20 @@ def kill(plan: RunPlan, session: int, known: Iterable[psutil.Process]) -> set[ps
     `known` are processes that are surely its own, and `session` is its command's, or else 0.
     """
     own, children = list(filter(_is_alive, known)), defaultdict(list)
-    for pid in set(psutil.pids()) - {os.getpid()}:
-        with contextlib.suppress(psutil.Error, OSError):
-            process = psutil.Process(pid)
-            children[process.ppid()].append(process)
-            if _belongs(process, plan, session):
-                own.append(process)
-    for process in own:  # The list grows meanwhile.
-        own += children.pop(process.pid, [])
-    left = set(filter(_is_alive, own))
+    seen, left = {os.getpid()}, set[psutil.Process]()
+    # One may fork and exit between the listing and the look at it, so none is left only once a
+    # listing shows nothing new.
+    while not left and (unseen := set(psutil.pids()) - seen):
+        seen |= unseen
+        for pid in unseen:
+            with contextlib.suppress(psutil.Error, OSError):
+                process = psutil.Process(pid)
+                children[process.ppid()].append(process)
+                if _belongs(process, plan, session):
+                    own.append(process)
+        for process in own:  # The list grows meanwhile.
+            own += children.pop(process.pid, [])
+        left = set(filter(_is_alive, own))
     for process in left:
         with contextlib.suppress(psutil.Error):
             process.kill()
