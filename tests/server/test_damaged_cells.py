@@ -176,6 +176,9 @@ async def test_a_cell_that_is_damaged_under_a_running_server_is_named_once_it_is
         assert (await server.get(f"/jobs/{job}/story"))["runs"][0]["nodes"] == []
         await soon(lambda: server.engine.damage.found)
         assert "The nodes of row 1/1 in the database's table runs" in await notes(server)
+        await asyncio.to_thread(sql, tmp_path, "UPDATE jobs SET facts = '7'", address=database)
+        await server.get("/report")  # Which another process reads.
+        await soon(lambda: "jobs 1" in server.engine.damage.found)
 
 
 async def test_a_damaged_cell_that_only_a_report_reads_is_named(server, tmp_path):

@@ -56,6 +56,7 @@ class JobRecord:
     shared: Shared | None = None
     damage: str = ""  # Which of its cells are damaged. If any are, the job is set aside.
     unread: Row | None = None  # Those that are to be written back as they were found.
+    guessed: bool = False  # Whether others could not be, so that its row is left until it ends.
 
     @property
     def id(self) -> str:
@@ -132,6 +133,7 @@ class RecordReader:
             record.unread = {
                 k: v for k, v in found.items() if k == "spec" or isinstance(v, Damaged)
             }
+            record.guessed = bool(set(damaged) & found.keys() - record.unread.keys())
             if record.ended is not None:
                 record.text += f" Its stored {record.damage} is damaged."
         record.state = JobState(row["state"])

@@ -86,7 +86,7 @@ class Recorder:
             self.arrays.setdefault(record.spec.array, {})[record.id] = record
 
     def save(self, record: JobRecord) -> None:
-        if record.ended is not None or not record.damage:  # Or else it waits to be mended.
+        if record.ended is not None or not record.guessed:
             self._journal.put(tables.jobs, record.number, record.to_row)
 
     def annotate(self, record: JobRecord, **facts: Any) -> None:

@@ -46,7 +46,7 @@ class StoredJobs:
                 self._damage.note_row(
                     jobs, record.number, "The cluster replaces it.", record.damage
                 )
-                record.damage, record.unread = "", None
+                record.damage, record.unread, record.guessed = "", None, False
                 self._recorder.save(record)
         awaited = {job for record in self.loaded for job in _awaited(record)}
         self._ended = _final_states(connection, awaited - live.keys())
@@ -71,6 +71,7 @@ class StoredJobs:
             "If it runs, it runs on, but it will not start. Mend it and restart the server, or "
             "cancel the job.",
         )
+        record.unread = record.unread or {"spec": record.to_row()["spec"]}
         record.spec = replace(record.spec, held_up=f"it is set aside, since {why}")
         if record.state is not JobState.QUEUED:
             runs = tables.runs
