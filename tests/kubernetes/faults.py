@@ -26,8 +26,9 @@ class Faults:
         self._rig = muster.state.parent
         muster.program, muster.environment["RIG"] = RIGGED, str(self._rig)
 
-    def shuffled(self):
+    def shuffled(self, *others):
         faults = [
+            *others,
             self.kill,
             self.fill_disk,
             self.restart_database,
@@ -58,9 +59,9 @@ class Faults:
         self.postgres.stop()
         self._ride_out(self.postgres.start)
 
-    def step_clock(self):
+    def step_clock(self, seconds=None):
         """A running controller only drifts toward the new time, but the next one starts from it."""
-        (self._rig / "clock").write_text(str(self.random.uniform(-86400, 86400)))
+        (self._rig / "clock").write_text(str(seconds or self.random.uniform(-86400, 86400)))
         time.sleep(1)
         self.kill()
 
@@ -68,6 +69,24 @@ class Faults:
         for name in list(self.cluster.kubelet.dead):
             self.cluster.set_ready(name, True)
         self.cluster.set_ready(self.random.choice(list(self.muster.nodes())), False)
+
+    def fail_a_gpu(self):
+        """A node reports it for a moment, and goes into quarantine."""
+        name = self.random.choice(sorted(self.muster.nodes().keys() - self.cluster.kubelet.dead))
+        for status in "True", "False":
+            conditions = [{"type": "Ready", "status": "True"}]
+            conditions += [{"type": "XIDErrors", "status": status}]
+            body = {"status": {"conditions": conditions}}
+            self.cluster.request("PATCH", f"/api/v1/nodes/{name}/status", body)
+            time.sleep(0.5)
+
+    def damage_database(self):
+        if self.muster.environment.pop("MUSTER_DATABASE", None):
+            self._start_afresh()
+        self.muster.kill()
+        (self.muster.state / "muster.db").write_bytes(b"")
+        self.muster.start()
+        assert "muster restore" in str(self.muster.get("/status")["notes"])
 
     def expire_watches(self):
         self.proxy.drop_watches(expired=True)
@@ -81,7 +100,7 @@ class Faults:
         """Wait until the controller has met the outage, and afterwards until it has recovered."""
 
         def complains():
-            return any("database" in note for note in self.muster.get("/status")["notes"])
+            return any("cannot be used" in note for note in self.muster.get("/status")["notes"])
 
         try:
             self.muster.http.post("/api/v1/resume", json={})  # Audited, so there is a row to write.

@@ -157,10 +157,10 @@ class Lab:
 
 
 @contextlib.contextmanager
-def new_lab(**options):
+def new_lab(kind=Lab, **options):
     # Not under pytest's folder, which is too deep for a socket and closed to other users.
     with tempfile.TemporaryDirectory(prefix="muster-test-") as folder:
-        lab = Lab(Path(folder), **options)
+        lab = kind(Path(folder), **options)
         try:
             yield lab
         finally:

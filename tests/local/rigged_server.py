@@ -51,7 +51,7 @@ def crash_after(lines):
     sys.settrace(watch)
 
 
-if __name__ == "__main__":
+def rigged():
     rig = Path(os.environ["RIG"])
     pynvml.nvmlLib = FakeLibrary(rig / "cards.json")
     time.time = shifted_clock(rig / "clock")
@@ -59,3 +59,7 @@ if __name__ == "__main__":
     if lines := os.environ.get("CRASH_AFTER"):
         crash_after(int(lines))
     main()
+
+
+if __name__ == "__main__":
+    rigged()
