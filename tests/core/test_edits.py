@@ -118,3 +118,14 @@ def test_a_wait_that_only_someone_else_can_end_is_named_first_and_has_no_estimat
     held, stuck = world.submit(held=True, after_ok=(running,)), world.submit(held_up="no volume")
     world.submit(after_ok=(stuck,))
     assert world.why(held).code == "on-hold" and not world.core.estimates(world.now)
+
+
+def test_releasing_a_job_that_a_change_has_ruled_out_meanwhile_does_not_reject_it():
+    world = World(nodes(1))
+    job = world.submit("a", 8, held=True)
+    teams = world.core.policy.teams
+    world.change_policy(teams=teams | {"a": team(ceiling=4)})
+    world.edit(job, held=False)
+    assert world.waiting(job)
+    world.change_policy(teams=teams)
+    assert world.running(job)

@@ -45,7 +45,7 @@ def _edit_waiting(state: State, job: Job, spec: JobSpec) -> None:
     verdict, before = validation.validate(state, spec), job.spec
     if isinstance(verdict, Reason):
         job.spec = spec
-        if job in state.queue.impossible:  # It is no worse off than it was, as after a hold.
+        if isinstance(validation.validate(state, before), Reason):  # The edit is not to blame.
             waiting.rejoin(state, job)
         else:
             waiting.end(state, job, JobState.REJECTED, verdict)
