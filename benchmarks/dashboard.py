@@ -8,6 +8,7 @@ jobs waiting and then with 50,000. A page is painted first and may get its `why`
 """
 
 import argparse
+import asyncio
 import json
 import statistics
 import sys
@@ -51,8 +52,9 @@ def fill(stage, scenario, waiting):
     specs = (
         replace(j.spec, submitted=time.time()) for j in scenario.jobs if j.spec.id not in known
     )
-    while (more := waiting - stage.api("status")["jobs"].get("queued", 0)) > 0:
-        stage.submit(*(last := [next(specs) for _ in range(min(more, 2000))]))
+    while (more := waiting - stage.call(stage.engine.scheduler.waiting_jobs)) > 0:
+        stage.submit(*(last := [next(specs) for _ in range(more)]))
+    asyncio.run_coroutine_threadsafe(stage.engine.journal.committed(), stage.loop).result()
     for node in scenario.nodes[7::300]:
         stage.post(NodeUpdated(replace(node, health=Health.DOWN)))
     return last[0].id

@@ -93,7 +93,9 @@ class Slices:
 
     def _end(self, began: float) -> None:
         self._ends, self._ended = 0, time.perf_counter()
-        asyncio.get_running_loop().call_later(time.thread_time() - began, self._rested, MORE_RESTS)
+        # A long decision may have fallen in the slice, and is no reason for as long a rest.
+        rest = min(time.thread_time() - began, LONGEST_SLICE * SLICE_SECONDS)
+        asyncio.get_running_loop().call_later(rest, self._rested, MORE_RESTS)
 
     def _rested(self, more: int) -> None:
         if self._submissions and more:
