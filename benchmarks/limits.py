@@ -55,7 +55,7 @@ def array_of_10000_with_30_kb_of_labels(server):
 
 def array_of_10000_with_a_50_kb_command(server):
     yield submit(server, array="1-10000", command=["true", "x" * 50_000])
-    yield server.http.get("/jobs").status_code
+    yield server.http.get("/jobs?limit=10000").status_code
 
 
 def array_of_10000_edited_and_cancelled(server):

@@ -1,7 +1,5 @@
 """The parts of a running server, as routes and background tasks reach them."""
 
-import asyncio
-from collections import defaultdict
 from collections.abc import Coroutine
 from functools import partial
 from pathlib import Path
@@ -45,7 +43,7 @@ class Service:
         self.streams = Streams(engine)
         self.rightsizer = Rightsizer(engine)
         self.submitter = Submitter(engine, self.rightsizer.fit)
-        self.array_turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # By user.
+        self.array_turns = Places(1)
         self.metrics = Metrics(engine, self.policies)
         self.health = HealthWatch(engine)
         self.metrics.registry.register(self.health)

@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Any
 
 import sqlalchemy as sa
+from msgspec.structs import replace
 
 from muster.core.api.model import Seconds
 from muster.errors import MusterError
@@ -94,7 +95,8 @@ class Tickets:
             record.submission, record.facts = ticket.number, ticket.facts | {"number": number}
             record.array_index = int(record.id.rpartition("-")[2]) if ticket.array else None
             if ticket.array and not ticket.shared:
-                ticket.shared = Shared(ticket.number, record.spec, ticket.facts.get("slurm", {}))
+                spec = replace(record.spec, id=ticket.id)
+                ticket.shared = Shared(ticket.number, spec, ticket.facts.get("slurm", {}))
             record.shared = ticket.shared
             self._settle(ticket)
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +28,7 @@ from muster.server.history.record import JobRecord, Shared
 from muster.server.history.stored import launch_of
 from muster.server.jobs.retries import followed, retry_key
 from muster.server.jobs.search import members_of, own_id
+from muster.server.reading.turns import Places
 from muster.server.scheduling.engine import Engine
 from muster.server.scheduling.pacing import paced
 from muster.server.shapes import Submission, problems
@@ -48,14 +48,14 @@ class Submitter:
         self._engine = engine
         self._one_at_a_time = asyncio.Lock()
         # So that each user has one submission at most in front of anybody else's.
-        self.turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self.turns = Places(1)
         self._arriving = 0  # The latest submission, which may not have reached the core in full.
 
     async def preview(self, request: Submission, caller: Caller) -> Explanation:
         spec = self.spec(request, caller)
         if request.array:
             parse_array(request.array)
-        async with self.turns[caller.user]:
+        async with self.turns.own():
             after_ok, after_any = await self.dependencies(spec)
         alone = await self._engine.forecasts.preview(spec)
         if alone.rejected:
@@ -127,7 +127,7 @@ class Submitter:
         indices, at_once = parse_array(request.array) if request.array else ([], 0)
         row = {"user": caller.user, "uid": uid, "key": request.key or None, "request": stored}
         row.update(command=request.command, directory=request.directory, time=engine.now())
-        async with self.turns[caller.user]:
+        async with self.turns.own():
             if request.key and (earlier := await self._repeated(request.key, caller)):
                 return earlier
             after_ok, after_any = await self.dependencies(spec)

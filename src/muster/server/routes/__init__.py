@@ -62,8 +62,9 @@ Administrator = Annotated[Caller, Depends(AtLeast(Role.ADMINISTRATOR))]
 
 
 async def _array_turn(request: Request, server: Server, job: JobId) -> AsyncIterator[None]:
+    reader.set(request.state.caller.user)
     is_array = job in server.engine.recorder.arrays
-    async with server.array_turns[request.state.caller.user] if is_array else nullcontext():
+    async with server.array_turns.own() if is_array else nullcontext():
         yield
 
 

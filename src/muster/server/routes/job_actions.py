@@ -56,7 +56,7 @@ async def ticket(
     server: Server, caller: Member, request: shapes.Submission, namespace: shapes.Name = ""
 ) -> ClusterTicket:
     """On Kubernetes: check and number a job, which its submitter then creates in the cluster."""
-    async with server.submitter.turns[caller.user]:
+    async with server.submitter.turns.own():
         return await tickets.issue(server.engine, server.submitter, request, namespace, caller)
 
 

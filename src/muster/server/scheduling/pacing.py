@@ -1,4 +1,7 @@
-"""Spreads the work on a large array over many turns of the event loop."""
+"""Spreads the work on a large array over many turns of the event loop.
+
+Unlike a read, it does not queue for its slices, since other submissions may be waiting for it.
+"""
 
 import asyncio
 import time
