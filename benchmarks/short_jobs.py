@@ -185,7 +185,9 @@ def measure(root, options):
                 jobs_per_second(queue, "array", 1)  # Whatever is loaded late is loaded now.
                 for way in options.ways:
                     jobs = options.jobs or (64 if way == "commands" else max(8 * slots, 96))
-                    results[f"{way}, {slots} slots"][name] = jobs_per_second(queue, way, jobs)
+                    row, rate = f"{way}, {slots} slots", jobs_per_second(queue, way, jobs)
+                    print(f"{row}: {name} finishes {rate:.1f} a second", file=sys.stderr)
+                    results[row][name] = rate
     for rates in results.values():
         rates["ratio to the faster slurm"] = rates["muster"] / max(map(rates.get, TUNINGS))
         rates.update({name: round(rate, 1) for name, rate in rates.items()})
