@@ -40,9 +40,7 @@ from muster.kubernetes.writing.writes import pod_path
 
 log = logging.getLogger(__name__)
 _TICK_SECONDS = 0.5
-_PAUSE_FOR_EACH_SECOND = (
-    10  # That a tick took, which with autoscaled pools passes over their nodes.
-)
+_PAUSE_FOR_EACH_SECOND = 10  # That a tick took. It passes over the nodes of autoscaled pools.
 _NODES = "/api/v1/nodes"
 
 

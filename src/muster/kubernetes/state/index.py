@@ -64,6 +64,7 @@ class Index:
         self._topics: dict[Tracked, tuple[Topic, ...]] = {}
         self._stale: set[Topic] = set()
         self._scheduled = True
+        self._next_flush: asyncio.Handle | None = None
 
     def use(self, reader: Reader) -> None:
         self.reader = reader
@@ -184,6 +185,8 @@ class Index:
 
     def flush(self) -> bool:
         """Examine what has been touched, for a slice of time. Return whether any is left."""
+        if self._next_flush:
+            self._next_flush.cancel()
         self._scheduled = True
         try:
             self._gather_touched()
@@ -385,7 +388,7 @@ class Index:
     def _flush_soon(self) -> None:
         if not self._scheduled:
             self._scheduled = True
-            asyncio.get_running_loop().call_soon(self.flush)
+            self._next_flush = asyncio.get_running_loop().call_soon(self.flush)
 
 
 def _is_plain(member: Member) -> bool:
