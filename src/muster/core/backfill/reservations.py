@@ -38,7 +38,7 @@ def reserve(state: State, bucket: Bucket, rights: Rights) -> None:
     insists = rights.urgency.insists or short > 0
     taken = sum(r.nodes for r in others if not (insists and yields_to(state, r, bucket)))
     usable = cluster.available & ~taken & state.hooks.claimable(bucket)
-    prices = Prices(lambda job: _wait_for(state, bucket, rights, job, spared))
+    prices = Prices(lambda job: _wait_for(state, rights, job, spared))
     indexes = [cluster.free, state.clearable.up_to(rights.highest), state.empty.free]
     search = VictimSearch(cluster, prices, indexes, own)
     rooms = search.candidates(shape, usable)[:1]
@@ -120,9 +120,7 @@ def _could_improve(state: State, reservation: Reservation) -> bool:
     return any(domain.nodes & free and domain.nodes & reservation.nodes for domain in domains)
 
 
-def _wait_for(
-    state: State, bucket: Bucket, rights: Rights, job: Job, spared: set[str]
-) -> float | None:
+def _wait_for(state: State, rights: Rights, job: Job, spared: set[str]) -> float | None:
     run = job.run
     if not run or run.notice or run.stuck:
         return None

@@ -23,7 +23,7 @@ class Turns:
         return cls(state) if woken or state.cluster.freed else None
 
     def __init__(self, state: State) -> None:
-        _wake_buckets(state)
+        self._relieved = _wake_buckets(state)
         queue, cluster = state.queue, state.cluster
         self._state, self._changed = state, queue.crowded
         self._fresh, queue.fresh = queue.fresh, {}
@@ -44,6 +44,12 @@ class Turns:
         heapify(self._heap)
 
     def next(self) -> Bucket | None:
+        bucket = self._first()
+        if bucket and self._relieved.pop(bucket, False) and not quota.refusal(self._state, bucket):
+            bucket.searching = True  # Nobody ahead of it has taken the quota that came free.
+        return bucket
+
+    def _first(self) -> Bucket | None:
         state, heap = self._state, self._heap
         while heap:
             key, bucket = heappop(heap)
@@ -75,7 +81,8 @@ class Turns:
         """Leave the buckets that have not had their turn to the next round."""
         queue = self._state.queue
         for _, bucket in self._heap:
-            if bucket.reservation and bucket.reservation.nodes & self.freed:
+            gained = bucket.reservation and bucket.reservation.nodes & self.freed
+            if gained or self._relieved.get(bucket):
                 bucket.searching = True
             if bucket.waiting or bucket.claimants:
                 queue.fresh[bucket] = None
@@ -99,8 +106,11 @@ def _recent_keys(state: State) -> dict[Bucket, SortKey]:
     return queue.keys
 
 
-def _wake_buckets(state: State) -> None:
-    """Find the buckets that quota or a reservation, now released, may have been holding back."""
+def _wake_buckets(state: State) -> dict[Bucket, bool]:
+    """Find the buckets that quota or a reservation, now released, may have been holding back.
+
+    Return the entries of `over_quota` that no longer hold.
+    """
     queue = state.queue
     while queue.emptied:
         rationing.drop(state, queue.emptied.pop())
@@ -120,10 +130,9 @@ def _wake_buckets(state: State) -> None:
             behind = bucket.waiting and not bucket.entitled
             if behind and account.entitles(bucket.gpus, bucket.interruptible):
                 queue.search(bucket)
+    relieved = {}
     for pool in {account.pool: None for account in released}:
         for bucket in [bucket for bucket in pool.over_quota if not quota.refusal(state, bucket)]:
-            if pool.over_quota.pop(bucket):
-                queue.search(bucket)
-            else:
-                queue.fresh[bucket] = None
+            relieved[bucket], queue.fresh[bucket] = pool.over_quota.pop(bucket), None
     state.pending.released.clear()
+    return relieved

@@ -27,8 +27,8 @@ class Drawing:
 
 
 class SharedSearch:
-    def __init__(self, cluster: Cluster, prices: Mapping[Job, float | None]) -> None:
-        self._cluster, self._prices = cluster, prices
+    def __init__(self, cluster: Cluster, prices: Mapping[Job, float | None], fixed: int) -> None:
+        self._cluster, self._prices, self._fixed = cluster, prices, fixed
         self._drawing: dict[SharedCounter, Drawing] = {}
         self._leaving: dict[Job, None] = {}
         self._gone: set[Job] = set()
@@ -97,7 +97,7 @@ class SharedSearch:
         if counter.left >= draw:
             return True
         if counter not in self._drawing:
-            self._drawing[counter] = Drawing(counter.nodes)
+            self._drawing[counter] = Drawing(counter.nodes & ~self._fixed)
         drawing = self._drawing[counter]
         while True:
             self._look_further(drawing, node)

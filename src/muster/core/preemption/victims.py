@@ -66,13 +66,14 @@ class VictimSearch:
         self._compared, self._fixed, self._thorough = compared, fixed, thorough
         self._tired_at = 0
         self._capped: Node | None = None  # The last one whose cap needed more victims.
-        self._shared = SharedSearch(cluster, prices) if cluster.shared or cluster.counters else None
+        shares = cluster.shared or cluster.counters
+        self._shared = SharedSearch(cluster, prices, fixed) if shares else None
 
     def candidates(self, shape: Shape, usable: int) -> list[Candidate]:
         """Some ways to make room, cheapest first."""
         self._tired_at = self._cluster.searched + tuning.MOST_NODES + 2 * shape.pods
         if shape.parts and not self._shared:
-            self._shared = SharedSearch(self._cluster, self._prices)
+            self._shared = SharedSearch(self._cluster, self._prices, self._fixed)
         if not (shape.wishes or self._cluster.last_resort):
             return self._candidates(shape, usable)
         found = (self._candidates(shape, nodes) for nodes in choices(self._cluster, shape, usable))

@@ -61,7 +61,7 @@ def loads_of(shape: Shape, nodes: Sequence[Node | None]) -> list[Load]:
 
 
 def gpus_in(load: Load) -> float:
-    shared = sum(amount for name, amount in load[2] if name.startswith(DEVICE))
+    shared = load[2] and sum(amount for name, amount in load[2] if name.startswith(DEVICE))
     return load[1] + shared / WHOLE if shared else load[1]
 
 
