@@ -7,7 +7,7 @@ from muster.core.api.events import DrainsChanged
 from muster.core.api.instructions import Report, StopPods, Warn, Withdraw
 from muster.core.api.model import PodGroup, Priority
 from muster.core.api.policy.site import Window
-from tests.core.world import HOUR, MINUTE, World, nodes
+from tests.core.world import HOUR, MINUTE, World, nodes, team
 from tests.governance.world import governed
 
 

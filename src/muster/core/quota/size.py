@@ -6,6 +6,7 @@ from muster.core.api.reasons.limits import FamilyPoolFull, LargerThanLimit
 from muster.core.api.reasons.rejections import LargerThanCeiling, TooLargeToProtect
 from muster.core.quota.limits import not_lent
 from muster.core.state import Account, Shape
+from muster.core.state.families import most_protected
 
 
 def refusal(account: Account, spec: JobSpec, shape: Shape, interruptible: bool) -> Reason | None:
@@ -30,8 +31,7 @@ def _over_limits(
         most = family.cap.most
         if gpus > most:
             return LargerThanCeiling(family.team, gpu_class, gpus, most)
-        firm = sum(each.firm for each in account.line() if each in family.accounts)
-        if not interruptible and gpus - firm > max(0, most - family.peak):
+        if not interruptible and gpus > most_protected(account, family):
             return FamilyPoolFull(family.team, gpu_class, gpus, most, family.peak)
     rules = pool.limits.applying(spec, gpu_class)
     below = [rule for rule in rules if rule.limit.ceiling.get(gpu_class, gpus) < gpus]

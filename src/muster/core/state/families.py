@@ -1,11 +1,33 @@
 """Nested teams on one class: what a team and those under it are owed, keep back and may use."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from operator import attrgetter
+from typing import NamedTuple
 
 from muster.core.api.policy.teams import Team, lineage, peak_guarantee
 from muster.core.state.records import Account, Cap, Family, Pool
+
+
+class Bound(NamedTuple):
+    """The most that these accounts can hold between them."""
+
+    accounts: Sequence[Account]
+    most: float
+    team: str = ""  # Whose ceiling it is. Empty for the whole pool.
+
+
+def ceilings(account: Account) -> list[Bound]:
+    """Its own and those above it, nearest first."""
+    above = [Bound(family.accounts, family.cap.most, family.team) for family in account.families]
+    bounds = [Bound([account], account.ceiling, account.team), *above]
+    return [bound for bound in bounds if bound.most < math.inf]
+
+
+def most_protected(account: Account, family: Family) -> float:
+    """The largest non-interruptible job that the family's ceiling leaves room for."""
+    firm = sum(each.firm for each in account.line() if each in family.accounts)
+    return firm + max(0, family.cap.most - family.peak)
 
 
 def form_families(teams: Mapping[str, Team], pool: Pool) -> None:

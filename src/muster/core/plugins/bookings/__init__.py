@@ -244,7 +244,7 @@ class BookingsPlugin(Plugin):
             )
             if state.now >= booking.end:
                 self._close(entry)
-            elif not entry.attended and state.now >= entry.active + patience:
+            elif not entry.attended and self._calendar.is_idle(entry):
                 state.out.append(Report("", BookingReleased(booking.id, booking.team, patience)))
                 self._released.add(booking.id)
                 self._close(entry)

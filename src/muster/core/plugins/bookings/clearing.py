@@ -11,11 +11,11 @@ from muster.core.order import sort_key
 from muster.core.placement.fit import place
 from muster.core.placement.shapes import current
 from muster.core.plugins.bookings.calendar import Calendar, Entry, Room, is_recalled
-from muster.core.plugins.bookings.outlook import Bound, ceilings
 from muster.core.plugins.bookings.reasons import NotNeededForBooking, RecalledForBooking
 from muster.core.plugins.bookings.rooms import borrowed, pick, recallable_at
 from muster.core.preemption.rights import Rights
 from muster.core.state import Bucket, Job, Node, State
+from muster.core.state.families import Bound, ceilings
 from muster.core.state.loads import loads_held_by, mask
 
 

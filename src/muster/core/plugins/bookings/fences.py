@@ -13,9 +13,10 @@ from muster.core.plugins.bookings.calendar import (
     size_of,
 )
 from muster.core.plugins.bookings.clearing import under_ceiling
-from muster.core.plugins.bookings.outlook import Moment, Outlook, ceilings
+from muster.core.plugins.bookings.outlook import Moment, Outlook
 from muster.core.plugins.bookings.reasons import BookingFull, KeptForBooking, KeptForGuarantee
 from muster.core.state import Bucket, Node
+from muster.core.state.families import ceilings
 from muster.core.state.loads import gpus_in
 
 

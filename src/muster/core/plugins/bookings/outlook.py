@@ -14,18 +14,10 @@ from muster.core.api.bookings import Booking, FutureGuarantee
 from muster.core.api.model import Seconds
 from muster.core.plugins.bookings.calendar import Calendar, is_protected, size_of
 from muster.core.state import Account, Bucket, Job, Pool
+from muster.core.state.families import Bound, ceilings
 
 Coming = Mapping[Account, Sequence[float]]
 """The sizes of jobs that have yet to start."""
-
-
-@dataclass(slots=True, frozen=True)
-class Bound:
-    """The most GPUs that these accounts can be sure of between them."""
-
-    accounts: Sequence[Account]
-    most: float
-    team: str = ""  # Whose ceiling it is. Empty for the whole class.
 
 
 @dataclass(slots=True, eq=False)
@@ -73,12 +65,6 @@ class Moment:
     @property
     def until(self) -> Seconds:
         return min((booking.end for booking in self.bookings), default=math.inf)
-
-
-def ceilings(account: Account) -> list[Bound]:
-    bounds = [Bound(family.accounts, family.cap.most, family.team) for family in account.families]
-    bounds.append(Bound([account], account.ceiling, account.team))
-    return [bound for bound in bounds if bound.most < math.inf]
 
 
 class Outlook:

@@ -11,9 +11,10 @@ from muster.core.api.reasons import Reason
 from muster.core.api.reasons.waits import SetAside
 from muster.core.api.reasons.words import amount_of, resource
 from muster.core.api.views import ResourceView
-from muster.core.plugins.resources.books import EXTRAS, Books, ceilings, scale
+from muster.core.plugins.resources.books import EXTRAS, Books, scale
 from muster.core.plugins.resources.reasons import LargerThanResourceCeiling, TooMuchToProtect
 from muster.core.state import Account, Bucket, Job, Plugin, Shape
+from muster.core.state.families import ceilings, most_protected
 from muster.core.state.shape import extras_of
 
 UNCOUNTED = 2**62
@@ -68,15 +69,13 @@ class ResourcesPlugin(Plugin):
         for account, amount in self._books.needs(spec.team, shape):
             name, pool = account.pool.gpu_class, account.pool
             wanted = amount / scale(name)
-            for team, most, _ in ceilings(account):
+            for _, most, team in ceilings(account):
                 if amount > most:
                     return LargerThanResourceCeiling(team, name, wanted, most / scale(name))
             if pool.guaranteed and shape.possible and not interruptible:
-                line = account.line()
                 most = account.firm_in_line() + pool.shared(healthy=True)
                 for family in account.families:
-                    firm = sum(each.firm for each in line if each in family.accounts)
-                    most = min(most, firm + max(0, family.cap.most - family.peak))
+                    most = min(most, most_protected(account, family))
                 if amount > most:
                     return TooMuchToProtect(spec.team, name, wanted, most / scale(name))
         return None

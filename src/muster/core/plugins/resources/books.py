@@ -1,6 +1,5 @@
 """Quota of CPU, memory and other resources, kept in a second ledger with a pool for each."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -14,25 +13,18 @@ from muster.core.api.reasons import Reason
 from muster.core.plugins.resources.reasons import OverResourceCeiling, ResourcePoolFull
 from muster.core.quota import in_shared_pool, limits
 from muster.core.state import Account, Bucket, Claim, Job, Need, Run, Shape, State
+from muster.core.state.families import Bound, ceilings
 from muster.core.state.ledger import Ledger
 from muster.core.state.records import cover_rank
 from muster.core.state.shape import CPU, PODS
 
 EXTRAS = {"cpu": CPU, "pods": PODS}
 """What nodes and pods call those resources that a policy calls otherwise."""
-Ceiling = tuple[str, float, list[Account]]
-"""A team, the most that it may hold, and the accounts that count against that."""
 
 
 def scale(resource: str) -> int:
     """The core counts thousandths of a core, and whole units of all else."""
     return 1000 if resource == "cpu" else 1
-
-
-def ceilings(account: Account) -> list[Ceiling]:
-    above = [(family.team, family.cap.most, family.accounts) for family in account.families]
-    found = [(account.team, account.ceiling, [account]), *above]
-    return [ceiling for ceiling in found if ceiling[1] < math.inf]
 
 
 def _as_classes(team: Team) -> Team:
@@ -105,7 +97,7 @@ class Books:
         return all(
             self._held(accounts, (), swaps) <= most
             for entry in self.entries[job]
-            for _, most, accounts in ceilings(entry.account)
+            for accounts, most, _ in ceilings(entry.account)
         )
 
     def may_protect(self, run: Run) -> bool:
@@ -121,7 +113,7 @@ class Books:
         swaps += [(other, []) for other in beside]
         for account, amount in self.wants(bucket):
             name, pool = account.pool.gpu_class, account.pool
-            for team, most, accounts in ceilings(account):
+            for accounts, most, team in ceilings(account):
                 if (held := self._held(accounts, gone, swaps)) + amount > most:
                     amounts = (n / scale(name) for n in (amount, held, most))
                     yield OverResourceCeiling(team, name, *amounts), _jobs_of(accounts)
@@ -184,8 +176,8 @@ class Books:
         found: set[Job] = set()
         for account, amount in self.wants(bucket) if self.entitles(bucket) else ():
             pool = account.pool
-            everyone = "", pool.installed - pool.down, list(pool.accounts.values())
-            for _, most, accounts in (everyone, *ceilings(account)) if pool.guaranteed else ():
+            everyone = Bound(list(pool.accounts.values()), pool.installed - pool.down)
+            for accounts, most, _ in (everyone, *ceilings(account)) if pool.guaranteed else ():
                 if (over := sum(a.staying_total for a in accounts) + amount - most) <= 0:
                     continue
                 borrowers = []
