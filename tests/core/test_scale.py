@@ -7,6 +7,7 @@ import pytest
 from muster.core import tuning
 from muster.core.api.instructions import StartPods
 from muster.core.api.model import Priority
+from muster.core.cycle import claiming
 from muster.core.state.records import cover_rank
 from tests.core import test_properties as chaos
 from tests.core.world import HOUR, MINUTE, World, nodes, team
@@ -113,3 +114,13 @@ def test_nested_cover_is_what_going_through_every_job_would_give():
                 assert estate.inherited(job) == above
                 inherited += len(above)
     assert inherited > 100
+
+
+def test_freed_quota_sends_nobody_on_a_search_once_the_first_in_line_has_taken_it(monkeypatch):
+    world = World(nodes(1), {"a": team(ceiling=1)})
+    running, first, *others = (world.submit("a", user=f"u{n}") for n in range(6))
+    world.advance(10)
+    searched = []
+    monkeypatch.setattr(claiming, "claim", lambda _, bucket, __: searched.append(bucket) or HOUR)
+    world.finish(running)
+    assert world.running(first) and world.waiting(*others) and not searched
