@@ -1,6 +1,7 @@
 """Connections that say nothing, trickle or never read cannot keep others out."""
 
 import asyncio
+import socket
 import ssl
 from contextlib import asynccontextmanager, suppress
 
@@ -8,7 +9,7 @@ import httpx
 import pytest
 
 from muster.server.api import connections, listeners, tls
-from tests.server.harness import PATIENCE, bearer, soon
+from tests.server.harness import PATIENCE, bearer, eventually, soon
 
 pytestmark = pytest.mark.anyio
 
@@ -96,3 +97,39 @@ async def test_answers_that_nobody_reads_take_only_so_much_memory(monkeypatch):
         second = await connect(request)
         await soon(lambda: len(answered) == 2)
         assert await until_dropped(first) < ANSWER_BYTES < await until_dropped(second)
+
+
+async def test_a_long_answer_that_nobody_reads_is_dropped(server, tmp_path, monkeypatch):
+    token = (tmp_path / "admin.token").read_text().strip()
+    await server.submit(array="0-19", command=["train", "x" * 2**20], hold=True)
+    monkeypatch.setattr(connections, "SWEEP_SECONDS", 0.05)
+    allowances = server.app._allowances
+    async with listening(server.app) as connect:
+        request = f"GET /api/v1/jobs HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {token}\r\n\r\n"
+        reader = await connect(request.encode())
+        assert b"200 OK" in await reader.readline() and allowances._in_progress
+        monkeypatch.setattr(connections, "IDLE_SECONDS", 0)
+        await soon(lambda: not allowances._in_progress)
+        assert await until_dropped(reader) < ANSWER_BYTES
+
+
+async def test_the_listener_outlives_a_malformed_request_over_tls(server, tmp_path, monkeypatch):
+    """Its connection is closed twice, and stays open since the client does not answer that."""
+    monkeypatch.setattr(connections, "SWEEP_SECONDS", 0.05)
+    certificate = tls.own_certificate(tmp_path, "localhost")
+    trusted = ssl.create_default_context(cafile=tmp_path / "tls.crt")
+
+    def ask(port):
+        peer = socket.create_connection(("127.0.0.1", port), PATIENCE)
+        with trusted.wrap_socket(peer, server_hostname="localhost") as secure:
+            secure.sendall(b"POST / HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: chunked\r\n\r\nz\r\n")
+            assert b"400" in secure.recv(100)
+            with socket.socket(fileno=secure.detach()) as plain:
+                plain.settimeout(PATIENCE)
+                sweeps.clear()
+                eventually(lambda: len(sweeps) >= 3)
+
+    sweeps, sweep = [], connections.Connections._drop_stale
+    monkeypatch.setattr(connections.Connections, "_drop_stale", lambda c: sweeps.append(sweep(c)))
+    async with listening(server.app, certificate) as connect:
+        await asyncio.to_thread(ask, connect.port)

@@ -51,9 +51,10 @@ class Connection:
                 self._make_room()
 
     def still_unread(self) -> int:
-        if self.transport is None or self.peer.fileno() < 0:
-            return 0
-        return self.transport.get_write_buffer_size()
+        if self.transport and self.peer.fileno() >= 0:
+            with suppress(AttributeError):  # From a TLS transport that has been closed twice.
+                return self.transport.get_write_buffer_size()
+        return 0
 
     def drop(self) -> None:
         """Whatever owns the socket at this moment sees it end, and closes it."""

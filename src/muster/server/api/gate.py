@@ -50,13 +50,19 @@ class Gate:
             # Some probers send HEAD. The HTTP server leaves out the body by itself.
             return await self._app({**scope, "method": "GET"}, receive, send)
 
+        is_made = False  # Unlike a log, an answer of known length waits only for its client.
+
         async def send_guarded(message: Message) -> None:
+            nonlocal is_made
             if message["type"] == "http.response.start":
+                is_made = b"content-length" in dict(message["headers"])
                 message["headers"] = [*message["headers"], *_HEADERS]
                 # `status` has it among its notes.
                 if (stale := self._service.staleness()) and scope["path"] != "/api/v1/status":
                     message["headers"].append((b"muster-warning", stale.encode()))
             await send(message)
+            if connection and is_made:
+                connection.renew()
 
         async def replay() -> Message:
             return body.pop() if body else await receive()
