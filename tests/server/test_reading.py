@@ -14,7 +14,7 @@ from muster.errors import InvalidInput, MusterError
 from muster.server.garbage import Freezer
 from muster.server.reading import answers, turns, workers
 from muster.server.routes import jobs as job_routes
-from tests.server.harness import Process, World, embedded, eventually, soon
+from tests.server.harness import POLICY, Process, World, embedded, eventually, soon
 
 pytestmark = pytest.mark.anyio
 
@@ -201,6 +201,15 @@ async def test_a_worker_that_runs_out_of_memory_is_replaced():
     assert await workers.run(os.getpid) != first
     with pytest.raises(RuntimeError):  # A bug is answered 500, and is not blamed on the request.
         await workers.run(partial(int, "x"))
+
+
+async def test_the_server_goes_on_if_no_worker_can_start(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(workers, "_idle", [])
+    monkeypatch.setattr("sys.executable", str(tmp_path / "gone"))
+    async with embedded(tmp_path, policy=POLICY + "rightsizing: {apply: [vision]}") as server:
+        await soon(lambda: "Rightsizing is held up" in caplog.text)
+        assert (await server.http.get("/report")).status_code == 503
+        await server.submit()
 
 
 def test_a_worker_ends_with_a_server_that_is_killed(tmp_path):

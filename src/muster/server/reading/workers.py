@@ -15,6 +15,7 @@ from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 from muster.errors import MusterError
+from muster.server.errors import Unavailable
 
 T = TypeVar("T")
 
@@ -40,13 +41,16 @@ def _worker() -> subprocess.Popen[bytes]:
     while _idle:
         if (worker := _idle.pop()).poll() is None:
             return worker
-    return subprocess.Popen(
-        [sys.executable, "-P", "-m", __name__],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-        process_group=0,  # Ctrl-C is for the server. A new session could undo its niceness.
-    )
+    try:
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            process_group=0,  # Ctrl-C is for the server. A new session could undo its niceness.
+        )
+    except OSError as error:
+        raise Unavailable(f"The server cannot start a worker process: {error.strerror}.") from None
 
 
 def _ask(worker: subprocess.Popen[bytes], work: Callable[[], object]) -> Any:
