@@ -94,6 +94,17 @@ def test_a_report_that_is_too_large_is_refused_before_it_is_finished(monkeypatch
         answers.whole("rows", iter(lambda: "without end", None))
 
 
+async def test_an_arrays_first_job_answers_for_it_after_an_edit(server):
+    await server.submit(array="0-2", hold=True)
+    await server.http.post("/jobs/1_0/edit", json={"name": "first"})
+    assert (await server.get("/jobs/1/why"))["id"] == "1_0"
+
+
+async def test_charts_are_read_while_the_database_cannot_be_written(server, monkeypatch):
+    monkeypatch.setattr(type(server.engine.journal), "error", "The disk is full.")
+    await server.get("/dashboard/usage", gpu_class="h100", seconds=3600)
+
+
 async def test_only_a_star_is_special_in_a_name(tmp_path, database):
     names = ["a_b", "a%b", "a?b", "a[b]", "a/b", "a\\b", "axb", "AXB"]
     async with embedded(tmp_path, database=database) as server:

@@ -79,7 +79,7 @@ async def members_of(engine: Engine, job: str) -> list[JobRecord]:
 async def foremost(engine: Engine, job: str) -> list[JobRecord]:
     """As `members_of`, but of an array only the unended jobs, or else one that stands for all."""
     if job not in engine.recorder.live and (members := engine.recorder.arrays.get(job)):
-        return list(members.values())
+        return sorted(members.values(), key=attrgetter("number"))  # An edit moves a job last.
     rank = sa.case({state: n for n, state in enumerate(ARRAY_STATES)}, value=jobs.c.state)
     first = KEYS.where(jobs.c.array == job, jobs.c.array != "").order_by(rank, jobs.c.number)
     return await _named(engine, job, first.limit(1), engine.queries.fetch)

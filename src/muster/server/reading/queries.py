@@ -38,7 +38,7 @@ class Queries:
         return await self.read(lambda connection: rows_of(connection, statement))
 
     async def fetch(self, query: Callable[[sa.Connection], T]) -> T:
-        """For a batch of the rows that a query has found, which need no further commit."""
+        """For what needs no commit first, such as a batch of the rows that a query has found."""
         async with self._threads.take():
             return await self._database.read(query)
 

@@ -47,7 +47,7 @@ async def usage(
 ) -> dict[str, Any]:
     """Show each team's use of a class over the last `seconds`."""
     now = server.engine.now()
-    return await server.engine.queries.read(partial(read_usage, gpu_class, now - seconds, now))
+    return await server.engine.queries.fetch(partial(read_usage, gpu_class, now - seconds, now))
 
 
 @router.get("/timeline")
