@@ -9,6 +9,7 @@ from muster.server.history.record import whole_gpus
 Changes = dict[str, tuple[str, str]]
 """Such as `{"priority": ("normal", "high")}`."""
 
+_ANSWERS = {None: "the team's default", True: "yes", False: "no"}
 _TERMS: dict[str, Callable[[JobSpec], object]] = {
     "name": lambda spec: spec.name,
     "priority": lambda spec: spec.priority,
@@ -19,9 +20,7 @@ _TERMS: dict[str, Callable[[JobSpec], object]] = {
     "CPUs": lambda spec: f"{sum(group.cpu_millis for group in spec.groups) / 1000:g}",
     "memory": lambda spec: _mebibytes(sum(group.memory_bytes for group in spec.groups) / 2**20),
     "class": lambda spec: ",".join(spec.classes) or "any",
-    "interruptible": lambda spec: {None: "as its team", True: "yes", False: "no"}[
-        spec.interruptible
-    ],
+    "interruptible": lambda spec: _ANSWERS[spec.interruptible],
 }
 
 

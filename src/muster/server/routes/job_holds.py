@@ -5,9 +5,11 @@ from msgspec.structs import replace
 from pydantic import BaseModel
 
 from muster.core.api.lifecycle import JobState
+from muster.core.api.model import Seconds
 from muster.errors import InvalidInput, MusterError
 from muster.server import shapes
 from muster.server.callers import Caller
+from muster.server.errors import Forbidden
 from muster.server.history.changes import Changes
 from muster.server.history.record import JobRecord
 from muster.server.jobs import edits
@@ -84,6 +86,11 @@ async def hold(server: Server, caller: Member, job: JobId) -> Changed:
 async def unhold(server: Server, caller: Member, job: JobId) -> Changed:
     """Let a held job, or those of an array, into the queue."""
     members = await _unended(server.engine, job, caller)
+    for record in () if caller.administrator else members:
+        if record.spec.held and (holder := _administrator_of(record)):
+            raise Forbidden(
+                f"{holder} holds job {record.id}, so only an administrator may release it."
+            )
     return await _set_hold(server.engine, caller, members, False, "unhold", job)
 
 
@@ -100,8 +107,8 @@ async def requeue(server: Server, caller: Member, job: JobId, request: Requeuein
     if not (running := [record for record in running if record.cancelled_by is None]):
         raise MusterError(f"Job {job} is being cancelled.")
     for record in running:
-        if request.hold and not record.spec.held:
-            await edits.apply(engine, record.spec, replace(record.spec, held=True), caller)
+        if request.hold and not record.state.ended:  # It may have, while another was held.
+            await _hold_one(engine, caller, record, True, engine.now())
         engine.driver.requeue(record.id, caller.user)
     return await _done(engine, caller, "requeue", job, running[0], len(running))
 
@@ -122,14 +129,30 @@ async def _set_hold(
     try:
         # The jobs that are next to start are the last to be held, and the first to be released.
         async for record in paced(reversed(records) if held else records):
-            if record.spec.held != held and not record.state.ended:
-                spec = record.spec if held else edits.waiting_from(record.spec, now)
-                await edits.apply(engine, record.spec, replace(spec, held=held), caller)
-                changed += 1
+            if record.state is JobState.QUEUED if held else not record.state.ended:
+                changed += await _hold_one(engine, caller, record, held, now)
     finally:
         if changed:
             await _done(engine, caller, action, job, records[0], changed)
     return Changed(jobs=changed)
+
+
+async def _hold_one(
+    engine: Engine, caller: Caller, record: JobRecord, held: bool, now: Seconds
+) -> bool:
+    """Return whether that changed it."""
+    if changed := record.spec.held != held:
+        spec = record.spec if held else edits.waiting_from(record.spec, now)
+        await edits.apply(engine, record.spec, replace(spec, held=held), caller)
+    if held and caller.administrator and caller.user != record.spec.user:
+        engine.annotate(record.id, held_by_administrator=caller.user)
+    elif changed and _administrator_of(record):
+        engine.annotate(record.id, held_by_administrator="")
+    return changed
+
+
+def _administrator_of(record: JobRecord) -> str:
+    return str(record.facts.get("held_by_administrator", ""))
 
 
 async def _done(
