@@ -94,7 +94,13 @@ async def test_accounts_join_every_team_until_the_policy_names_members(tmp_path,
     server_runs_as(0)
     async with embedded(tmp_path) as server:
         me = (await server.client(uid=NOBODY).get("/whoami")).json()
-        assert me == {"user": "nobody", "role": "member", "teams": ["vision", "speech"], "owns": []}
+        assert me == {
+            "user": "nobody",
+            "role": "member",
+            "teams": ["vision", "speech"],
+            "owns": [],
+            "driver": "local",
+        }
     async with embedded(tmp_path, policy=POLICY + ACCESS) as server:
         nobody = server.client(uid=NOBODY)
         assert (await server.try_submit(nobody)).status_code == 403
