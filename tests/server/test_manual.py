@@ -38,7 +38,9 @@ def test_the_policies_are_valid_and_only_the_defaults_change_nothing(page):
 
 def test_tokens_pauses_and_backups(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    [policy, _], [for_the_dashboard] = blocks("access.md", "yaml"), blocks("dashboard.md", "sh")
+    policy, *others = blocks("access.md", "yaml")
+    [for_the_dashboard] = blocks("dashboard.md", "sh")
+    assert all(parse_policy(text).server != Server() for text in others)
     tokens, renewal = blocks("access.md", "sh")
     pauses, backups = blocks("server.md", "sh")
     with Process(tmp_path, policy=policy) as server:
