@@ -233,7 +233,9 @@ class KubernetesDriver(Driver):
         while True:
             await asyncio.sleep(max(_TICK_SECONDS, _PAUSE_FOR_EACH_SECOND * took))
             began = time.thread_time()
-            self.tracker.tick()
+            # The watches resume only once all is examined, which timers could put off for ever.
+            if not self.index.inheriting:
+                self.tracker.tick()
             self._provisioning.tick()
             self._care.tick()
             self._retries.tick()
@@ -258,6 +260,7 @@ class KubernetesDriver(Driver):
         self._pools.follow()  # Jobs must find a pool at its full size.
         while self.index.flush():
             await asyncio.sleep(0)
+        self._pools.follow()  # The nodes that have come meanwhile are for the jobs just found.
         self.index.inheriting = self._relist.is_set()
 
     def _follow(self, kind: KubeKind) -> None:

@@ -205,6 +205,7 @@ class Index:
         while self._unexamined.discard(tracked.namespace, tracked):
             self._examine(tracked)
             self._gather_touched()
+        self.room.report()
 
     def forget(self, tracked: Tracked) -> None:
         self._subscribe(tracked, ())
@@ -229,7 +230,10 @@ class Index:
                     self.touch(tracked)
         while self._dirty:
             keys, self._dirty = self._dirty, {}
-            for tracked in filter(None, map(self._gather, keys)):
+            touched = list(filter(None, map(self._gather, keys)))
+            if self.inheriting:  # The core decides between slices, so it hears first of what runs.
+                touched.sort(key=lambda each: not any(member.node for member in each.live))
+            for tracked in touched:
                 self._unexamined.add(tracked.namespace, tracked)
 
     def _subscribe(self, tracked: Tracked, topics: Collection[Topic]) -> None:
@@ -273,7 +277,7 @@ class Index:
         if tracked and tracked.suspendable:
             keys = (own for own in tracked.workload.keys if self._tracked.get(own) is tracked)
             tracked.members = [m for own in keys for m in self._by_key.get(own, {}).values()]
-            self._unclaimed.difference_update(members)
+            self._unclaimed.difference_update(tracked.members)
             return tracked
         if tracked or (members and _is_plain(members[0])):
             tracked = self._gather_plain(key, tracked, members)
