@@ -110,7 +110,8 @@ def test_a_large_gang_is_not_examined_anew_for_each_of_its_pods():
     asyncio.run(asyncio.wait_for(story(), 60))
 
 
-def test_one_list_of_warnings_serves_all_the_jobs_of_a_namespace():
+def test_one_list_of_warnings_serves_all_the_jobs_of_a_namespace(monkeypatch):
+    monkeypatch.setattr("muster.kubernetes.tracking.warnings._LEAST_PAUSE", 0)
     lists, heard = [], []
     warning = {"involvedObject": {"uid": "7"}}
 

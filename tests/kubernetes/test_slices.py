@@ -12,7 +12,8 @@ from muster.formats.policy import policy_from_data
 from muster.kubernetes import driver as drivers
 from muster.kubernetes import marks
 from muster.kubernetes.fair_queue import FairQueue
-from muster.kubernetes.workloads.lean import lean_pod
+from muster.kubernetes.workloads.lean import lean_pod, lean_workload
+from muster.kubernetes.workloads.reader import JOBS
 from tests.kubernetes.builders import job, node, plain_pod
 from tests.kubernetes.kinds import jobset, stage
 
@@ -78,6 +79,10 @@ class World:
             await self.watched.wait()
             running.cancel()
 
+    def examine_all(self):
+        while self.driver.index.flush():
+            pass
+
     def entered(self):
         return [each.job.id for each in self.events if isinstance(each, JobAdopted | JobSubmitted)]
 
@@ -116,8 +121,7 @@ async def test_pods_that_were_listed_before_their_jobset_stay_its_own():
     await world.add_team("b")
     world.time += world.policy.kubernetes.refused_after + 1
     world.driver.index.claim_strays()
-    while world.driver.index.flush():
-        pass
+    world.examine_all()
     assert world.entered() == ["b/jobset/set"]
 
 
@@ -139,3 +143,16 @@ async def test_a_workload_that_is_examined_ahead_of_others_has_its_room_reported
     index.pod_changed(lean_pod(msgspec.json.encode(pod)))
     index.catch_up(index.by_id["a/waits"])
     assert isinstance(use := world.events[-1], OutsideUseChanged) and use.node == "n1"
+
+
+async def test_a_newcomer_does_not_pass_the_jobs_that_wait_outside_a_full_namespace():
+    world = World(node("n1"), job("first"), job("second"), kubernetes={"jobs_per_namespace": 1})
+    await world.driver.start(world)
+    index, late = world.driver.index, job("late")
+    world.driver.tracker.registry.release(index.by_id["a/first"])
+    index.by_id["a/first"].over, late["metadata"]["uid"] = True, "late"
+    index.workload_changed(lean_workload(JOBS, msgspec.json.encode(late)))
+    world.examine_all()
+    world.driver.tracker.tick()
+    world.examine_all()
+    assert world.entered() == ["a/first", "a/second"]

@@ -1,6 +1,7 @@
 """Registers workloads with the core, as waiting or as running, and takes them out again."""
 
 from collections import Counter
+from collections.abc import Iterator
 from itertools import islice
 
 from msgspec.structs import replace
@@ -70,9 +71,9 @@ class Registry:
         workload = tracked.workload
         if workload.id in self.jobs and (tracked.withdrawn or not self.holds(tracked)):
             return  # Its id is not free until the core has ended the job that has it.
-        self._stop_waiting_outside(tracked)
         if not self.holds(tracked) and tracked.enforced and self._keeps_out(tracked):
             return
+        self._stop_waiting_outside(tracked)
         if workload.problem:
             self.notices.queued(tracked)
         spec = self.read(tracked) if tracked.enforced and not workload.problem else None
@@ -102,10 +103,8 @@ class Registry:
 
     def let_in(self) -> None:
         """Queue what was kept out, as far as its namespace has room now."""
-        for namespace, outside in self._outside.items():
-            room = self.host.policy.kubernetes.jobs_per_namespace - self._taken[namespace]
-            for tracked in list(islice(outside, max(0, room))):
-                del outside[tracked]
+        for namespace in self._outside:
+            for tracked in self._next_in(namespace):
                 tracked.edited = True
                 self.index.touch(tracked)
 
@@ -237,10 +236,15 @@ class Registry:
         self._taken[tracked.namespace] += spec.id not in self.jobs
         self.jobs[spec.id], tracked.spec, tracked.rejected = tracked, spec, False
 
+    def _next_in(self, namespace: str) -> Iterator[Tracked]:
+        """Those outside for which there is room, in the order in which they came."""
+        room = self.host.policy.kubernetes.jobs_per_namespace - self._taken[namespace]
+        return islice(self._outside[namespace], max(0, room))
+
     def _keeps_out(self, tracked: Tracked) -> bool:
         limit, namespace = self.host.policy.kubernetes.jobs_per_namespace, tracked.namespace
-        if full := self._taken[namespace] >= limit:
-            self._outside.setdefault(namespace, {})[tracked] = None
+        self._outside.setdefault(namespace, {})[tracked] = None
+        if full := tracked not in self._next_in(namespace):
             message = (
                 f"Namespace {namespace} has reached its limit of {limit:,} unended jobs "
                 "(kubernetes.jobs_per_namespace). This one joins the queue once others have ended."
