@@ -92,12 +92,20 @@ def test_the_migration_takes_what_is_shared_out_of_old_rows(tmp_path, database):
         for n, each in enumerate(specs)
     ]
     records.append(JobRecord(4, spec("2", labels={"a": "b"}), submission=2))
-    damaged = JobRecord(5, replace(first, id="1_3"), submission=1, array_index=3)
+    damaged = [
+        JobRecord(n + 2, replace(first, id=f"1_{n}"), submission=1, array_index=n)
+        for n in (3, 4, 5)
+    ]
+    spoilt = {5: "spec = '{'", 6: "facts = '{\"slurm\": 3}'", 7: 'facts = \'{"a": "\ufffd"}\''}
     with closing(Database(locate(tmp_path, database))) as store, store.transaction() as connection:
         migrations.migrate(connection, "0002")
-        connection.execute(tables.jobs.insert(), [each.to_row() for each in (*records, damaged)])
-        connection.execute(sa.text("UPDATE jobs SET spec = '{' WHERE number = 5"))
+        connection.execute(tables.jobs.insert(), [each.to_row() for each in (*records, *damaged)])
+        for number, change in spoilt.items():
+            connection.execute(sa.text(f"UPDATE jobs SET {change} WHERE number = {number}"))
+        theirs = sa.text("SELECT spec, facts FROM jobs WHERE number >= 5 ORDER BY number")
+        before = connection.execute(theirs).all()
         migrations.upgrade(connection)
+        assert connection.execute(theirs).all() == before
         whole = tables.jobs.select().where(tables.jobs.c.number < 5).order_by(tables.jobs.c.number)
         rows, reader = connection.execute(whole).mappings().all(), RecordReader(connection)
         read = [reader.record(row) for row in rows]

@@ -73,5 +73,6 @@ def _read(connection: sa.Connection, numbers: list[int]) -> Iterator[tuple[int, 
         for number, *cells in connection.execute(some).all():
             with suppress(ValueError, TypeError):
                 spec, facts = (dict(json.loads(cell)) for cell in cells)
-                if all(key in spec for key in IN_EVERY_SPEC):
+                sound = "".join(cells).isascii() and isinstance(facts.get("slurm", {}), dict)
+                if sound and all(key in spec for key in IN_EVERY_SPEC):
                     yield number, spec, facts
