@@ -5,6 +5,7 @@ import os
 import shutil
 import sqlite3
 from contextlib import closing
+from functools import partial
 
 import psycopg
 import pytest
@@ -17,6 +18,7 @@ from muster.errors import MusterError
 from muster.server.store import damage, journal, mark, tables
 from muster.server.store.backup import back_up
 from muster.server.store.database import Database, StoreDamaged, locate
+from muster.server.store.files import Files
 from tests.server.harness import Lease, World, embedded, soon, spec
 
 pytestmark = pytest.mark.anyio
@@ -168,6 +170,55 @@ async def test_a_folder_with_no_mark_is_judged_by_what_its_jobs_left(folder, los
     else:
         async with embedded(folder, world) as server:
             assert await server.submit() == "4"
+
+
+async def test_a_second_upgrade_accepts_what_the_first_release_has_done_since_the_first(folder):
+    sql(folder, "UPDATE writer SET server = '0123456789abcdef', batch = 1")
+    await refusal(folder)  # It may be a mere copy from before the first.
+    sql(folder, "UPDATE submissions SET id = 4 WHERE id = 1")
+    async with embedded(folder) as server:
+        assert await server.submit() == "5"
+
+
+def test_a_file_that_cannot_be_looked_at_for_now_is_neither_lost_nor_changed(tmp_path):
+    (path := tmp_path / "muster.db").touch()
+    files = Files([str(path)])
+    path.unlink()
+    path.symlink_to(path)  # For an error other than its absence, as a failing disk gives.
+    assert not files.lost() and not files.changed()
+
+
+async def test_a_standby_that_is_catching_up_is_waited_for(tmp_path, postgres_url):
+    def become(read_only, batches):
+        with psycopg.connect(postgres_url, autocommit=True) as connection:
+            connection.execute("SET default_transaction_read_only = off")
+            connection.execute("UPDATE writer SET batch = batch + %s", [batches])
+            name = connection.info.dbname
+            connection.execute(f'ALTER DATABASE "{name}" SET {read_only}')
+        database.engine.dispose()
+
+    async with embedded(tmp_path, database=postgres_url) as server:
+        database, ours = server.service.database, server.engine.journal
+        look = partial(ours._attempt, partial(ours._check_writer, hold=False))
+        for setting, batches, usable in ("on", -1, False), ("off", 1, True):
+            words = f"default_transaction_read_only = {setting}"
+            await asyncio.wrap_future(database._writer.submit(become, words, batches))
+            assert await look() == usable and not database.damage
+        assert await server.submit() == "1"
+
+
+async def test_a_clusters_server_writes_on_after_a_failover_that_lost_commits(tmp_path, database):
+    async with embedded(tmp_path, World(keeps_jobs=True), database=database) as server:
+        ours = server.engine.journal
+        await ours.committed()
+        lose = partial(sql, tmp_path, "UPDATE writer SET batch = 0", address=database)
+        await asyncio.wrap_future(ours.database._writer.submit(lose))
+        await soon(lambda: server.engine.damage.found)
+        [note] = (await server.get("/status"))["notes"]
+        assert "failover" in note
+        server.engine.post(events.JobSubmitted(spec("a/train")))
+        await ours.committed()
+        assert len(await ours.database.rows(tables.jobs.select())) == 1
 
 
 async def test_postgresql_is_protected_in_the_same_way(tmp_path, postgres_url):

@@ -29,6 +29,10 @@ _WAYS_OUT = (
     "back, or run `muster restore FILE` with a backup. To start afresh with no jobs, run `muster "
     "restore --empty`. Both take this server's --state and --database."
 )
+_MAY_BE_LOST = (
+    "The cluster's jobs are not affected, but history, tokens, quota requests, bookings and pauses "
+    "may be lost."
+)
 
 
 class Damage:
@@ -49,11 +53,8 @@ class Damage:
             if not driver.keeps_jobs:
                 raise MusterError(f"{database}: {error} {_WAYS_OUT}") from None
             moved = "" if sound else f" It has been moved to {database.set_aside()}."
-            self.note(
-                "database",
-                f"{error}{moved} The cluster's jobs are not affected, but history, tokens, quota "
-                "requests, bookings and pauses may be lost. `muster restore` brings back a backup.",
-            )
+            way_back = "`muster restore` brings back a backup."
+            self.note("database", f"{error}{moved} {_MAY_BE_LOST} {way_back}")
 
     def note(self, subject: str, sentence: str) -> None:
         if subject not in self.found:
@@ -76,6 +77,9 @@ class Damage:
         checked = time.monotonic()
         while True:
             await asyncio.sleep(POLL_SECONDS)
+            if self._database.went_back:
+                cause = "The database has lost its latest changes, as it may in a failover."
+                self.note("went back", f"{cause} {_MAY_BE_LOST}")
             with suppress(StoreUnavailable):  # The journal reports that.
                 if (began := time.monotonic()) > checked + PAGES_EVERY_SECONDS:
                     checked = began

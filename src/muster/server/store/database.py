@@ -44,6 +44,7 @@ class Database:
         self._writer = ThreadPoolExecutor(1, "store-write")
         self._readers = ThreadPoolExecutor(3, "store-read")
         self.damage = ""  # Once a guarded database has any, it is neither read nor written.
+        self.went_back = False  # Whether it has lost commits that the server can do without.
         self._guarded = False
         self._files, self._folder = Files(), Files()
         self._anchor: sa.Connection | None = None

@@ -11,7 +11,7 @@ class Files:
     def lost(self) -> str:
         """Name one that is no longer the file that was opened."""
         for path, then in self._seen.items():
-            if not (now := _status(path)) or not os.path.samestat(now, then):
+            if not (now := _status(path, then)) or not os.path.samestat(now, then):
                 return f"{path} has been {'replaced' if now else 'deleted'}"
         return ""
 
@@ -19,14 +19,16 @@ class Files:
         """Whether any has been written since this was last asked."""
         changed = False
         for path, then in self._seen.items():
-            if (now := _status(path)) and os.path.samestat(now, then):
+            if (now := _status(path, then)) and os.path.samestat(now, then):
                 changed |= (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns)
                 self._seen[path] = now
         return changed
 
 
-def _status(path: str) -> os.stat_result | None:
+def _status(path: str, earlier: os.stat_result | None = None) -> os.stat_result | None:
     try:
         return os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
         return None
+    except OSError:
+        return earlier  # The disk may come back, and SQLite says meanwhile that it is away.

@@ -197,7 +197,11 @@ class Journal:
             connection.execute(_HOLD)
         known, found = self.mark, Mark.of(connection)
         if found.writer != mark.RESTORED and (lost := found.lacks(known)):
-            raise self.database.damaged(lost)
+            if not hold:  # It may be a standby that is catching up, which refuses to be written.
+                return self._check_writer(connection)
+            if not (self._may_drop and found.database == known.database):
+                raise self.database.damaged(lost)
+            self.database.went_back = True
         if found.writer != known.writer:
             raise Superseded("Another server has taken over this database, so this one stops.")
         return found

@@ -89,7 +89,9 @@ def loss(database: Database, state: Path, highest_id: int) -> str:
             used = connection.scalar(sa.select(tables.policies.c.id).limit(1)) is not None
     if found.writer == RESTORED:
         return ""
-    if (mark := Mark.read(state)).writer:
+    mark = Mark.read(state)
+    # The first release gives its database no name. If it has taken newer jobs, it was gone back to.
+    if mark.writer and (found.database or found.submission <= mark.submission):
         return found.lacks(mark)
     # The first release left no mark, but its jobs left their traces. Its restore left no writer.
     if not used:
