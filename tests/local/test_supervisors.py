@@ -1,5 +1,6 @@
 """What becomes of a job when its supervisor, or the process that forks them, dies or hangs."""
 
+import asyncio
 import contextlib
 import os
 import signal
@@ -12,7 +13,8 @@ import pytest
 from msgspec.structs import replace
 
 from muster.local import leftovers
-from muster.local.records import RunFolder
+from muster.local.records import RunFolder, RunStatus
+from muster.local.runs import LiveRun
 from tests.local.harness import QUICK, TWO_TEAMS, alive, hold, until
 
 # It has no parent, session, environment or open file by which to tell whose it is.
@@ -70,6 +72,14 @@ def test_a_supervisor_that_a_signal_has_stopped_is_continued(lab):
     os.kill(int(lab.logged(job)), signal.SIGSTOP)
     lab.open("thaw")
     assert lab.result(job) == ("failed", 3)
+
+
+def test_a_supervisor_that_is_stopped_between_two_runs_does_not_swallow_the_next(lab):
+    job = lab.submit("echo $PPID")
+    assert lab.result(job) == ("succeeded", 0)
+    with contextlib.suppress(ProcessLookupError):  # It does not wait long for another run.
+        os.kill(int(lab.log(job)), signal.SIGSTOP)
+    assert lab.result(lab.submit("true")) == ("succeeded", 0)
 
 
 @pytest.mark.parametrize("restart", [False, True])
@@ -157,6 +167,35 @@ def test_a_run_whose_status_is_damaged_fails_and_is_not_repeated(lab):
     os.kill(supervisor, signal.SIGKILL)
     assert lab.result(job) == ("failed", None) and not alive(command)
     assert "damaged" in lab.client.job(job)["reason"]["text"] and lab.client.job(job)["runs"] == 1
+
+
+def test_a_run_whose_folder_is_deleted_runs_on_and_is_not_repeated(lab):
+    job = lab.submit(f"echo once; {hold('deleted')}")
+    lab.logged(job)
+    (folder,) = map(RunFolder, lab.folder.glob(f"state/runs/{job}.*"))
+    folder.remove()
+    lab.open("deleted")
+    assert lab.result(job) == ("failed", None) and lab.log(job) == "once\n"
+    assert "damaged" in lab.client.job(job)["reason"]["text"]
+
+
+@pytest.mark.parametrize(("exit_code", "expected"), [(None, [77, 0]), (0, [0, 0])])
+def test_a_session_is_not_killed_once_its_number_may_be_a_strangers(
+    monkeypatch, tmp_path, exit_code, expected
+):
+    sessions = []
+
+    def kill(plan, session, known):
+        sessions.append(session)
+        return {psutil.Process()} if len(sessions) == 1 else set()
+
+    monkeypatch.setattr(leftovers, "kill", kill)
+    (tmp_path / "status").touch()
+    (folder := RunFolder(tmp_path)).save(RunStatus(begun=True, session=77, exit_code=exit_code))
+    supervisors_end, orders = os.pipe()
+    os.close(supervisors_end)
+    asyncio.run(LiveRun(folder, None, orders).finished(lambda: None))
+    assert sessions == expected
 
 
 def test_a_daemon_that_is_forked_during_the_search_for_leftovers_is_found(monkeypatch, tmp_path):

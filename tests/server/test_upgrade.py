@@ -86,7 +86,8 @@ def test_jobs_logs_cancels_and_ids_carry_on(release, database):
         assert lab.result(owner) == ("succeeded", 0)
         assert lab.logged(recalled, times=2).split()[-1] == "1"
         assert lab.client.cancel(dropped) == 2 and lab.client.cancel(cancelled) == 1
-        assert lab.result(cancelled)[0] == "cancelled" and not alive(supervisors[cancelled])
+        assert lab.result(cancelled)[0] == "cancelled"
+        until(lambda: not alive(supervisors[cancelled]))  # It closes its pipe a moment earlier.
 
         assert lab.state(f"{array}_2") == "queued"
         following = lab.client.logs(f"{array}_1", follow=True)
@@ -109,6 +110,6 @@ def test_its_state_folder_is_not_taken_for_a_new_one_when_the_database_is_lost(r
         lab.kill()
         (lab.folder / "state/muster.db-wal").unlink()
         lab.spawn()
-        assert lab.server.wait() == 1 and "muster restore" in lab.said() and alive(supervisor)
+        assert lab.server.wait(60) == 1 and "muster restore" in lab.said() and alive(supervisor)
         with pytest.raises(MusterError):
             submit(lab, "true")

@@ -36,21 +36,24 @@ class Forker:
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
 
-    def send(self, folder: RunFolder, orders: int, log: int) -> None:
+    def send(self, folder: RunFolder, orders: int, log: int) -> int:
+        """Return the supervisor's process id, or 0 if it is yet to be forked."""
         request = [os.fsencode(folder.path)], [orders, log]
         if not self._process or self._process.poll() is not None:
             self._start()
         with contextlib.suppress(BlockingIOError):
-            while offer := socket.recv_fds(self._offers, 1, 1)[1]:
-                with socket.socket(fileno=offer[0]) as idle, contextlib.suppress(ConnectionError):
+            while (offer := socket.recv_fds(self._offers, 32, 1))[1]:
+                pid, (descriptor,), _, _ = offer
+                with socket.socket(fileno=descriptor) as idle, contextlib.suppress(ConnectionError):
                     socket.send_fds(idle, *request)
-                    return
+                    return int(pid)
         try:
             socket.send_fds(self._requests, *request)
         except OSError:
             self._signal(signal.SIGKILL)
             self.close()
             raise
+        return 0
 
     def resume(self) -> None:
         self._signal(signal.SIGCONT)
@@ -112,8 +115,9 @@ def _be_a_supervisor(request: tuple[RunFolder, int, int] | None, offers: socket.
             os.dup2(log, 2)
             os.close(log)
             supervise(folder, orders)
-            # After a stop the server may yet kill it, and a thread may hang on a file of the job's.
-            if folder.stop() or threading.active_count() > 1:
+            # The server may yet kill it after a stop or with no result on disk, and a thread may
+            # hang on a file of the job's.
+            if folder.stop() or not folder.status().done or threading.active_count() > 1:
                 break
             request = _offer(offers, orders)
     except BaseException:
@@ -127,7 +131,7 @@ def _offer(offers: socket.socket, orders: int) -> tuple[RunFolder, int, int] | N
     ours, theirs = _pair()
     with ours:
         with theirs, contextlib.suppress(OSError):  # The server has gone, or has offers enough.
-            socket.send_fds(offers, [b"!"], [theirs.fileno()])
+            socket.send_fds(offers, [b"%d" % os.getpid()], [theirs.fileno()])
         os.close(orders)
         select.select([ours], [], [], _OFFER_SECONDS)
         ours.shutdown(socket.SHUT_RD)  # From now on, the server is refused and asks another.

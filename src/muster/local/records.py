@@ -169,6 +169,11 @@ class RunFolder:
         except (msgspec.DecodeError, UnicodeError):
             return RunStatus(begun=True, damaged=True)  # Or it might be run a second time.
 
+    def result(self) -> RunStatus:
+        """The status of a run that is known to have had one, so that its loss is damage too."""
+        there = (self.path / "status").exists()
+        return self.status() if there else RunStatus(begun=True, damaged=True)
+
     def save(self, status: RunStatus, sync: bool = True) -> None:
         """Overwrite in place, which needs no new blocks and so works on a full disk."""
         with open(self.path / "status", "r+b", buffering=0) as file:

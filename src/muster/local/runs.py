@@ -49,7 +49,7 @@ class LiveRun:
         with open(folder.orders, "r+b", buffering=0) as pipe, open(plan.log, "ab") as log:
             run = cls(folder, plan, orders := folder.connect())
             try:
-                forker.send(folder, pipe.fileno(), log.fileno())
+                run._supervisor = forker.send(folder, pipe.fileno(), log.fileno())
             except OSError:
                 assert orders is not None
                 os.close(orders)
@@ -61,7 +61,7 @@ class LiveRun:
         return self.orders is None and (self.folder.status().done or self.plan.booted != boot_id())
 
     def supervisor(self) -> int:
-        """Its process id, or 0 before it has begun and once it is gone."""
+        """Its process id, or 0 until that is known and once it is gone."""
         if self.orders is None:
             return 0
         self._supervisor = self._supervisor or self.folder.status().supervisor
@@ -114,11 +114,12 @@ class LiveRun:
                 self.orders = None
                 if self._overdue:
                     self._overdue.cancel()
-        status = self.folder.status()
+        status = self.folder.result()
         if not status.done and (status.begun or self._stop):
-            # A session's number may have been given out again while nobody was watching.
-            await self._kill_leftovers(status.session if watched else 0, stuck)
-            status = self.folder.status()
+            # A session's number may be given out again once its command has been collected.
+            recent = watched and status.exit_code is None
+            await self._kill_leftovers(status.session if recent else 0, stuck)
+            status = self.folder.result()
         if status.exit_code is None:
             status.stop = status.stop or self._stop or self.folder.stop()
         return status
@@ -133,7 +134,7 @@ class LiveRun:
         """Do the last duty of a supervisor that has died or hangs."""
         pause = _SHORTEST_PAUSE
         while left := await asyncio.to_thread(leftovers.kill, self.plan, session, self._left):
-            self._left = left
+            self._left, session = left, 0  # This may take days, and the number may become free.
             named = sorted(map(leftovers.describe, left))
             if pause == _LONGEST_PAUSE and named != self.survivors:
                 self.survivors = named
