@@ -7,6 +7,7 @@ its answer. Each reader is a process and a user of its own.
 """
 
 import argparse
+import dataclasses
 import itertools
 import json
 import multiprocessing
@@ -63,10 +64,16 @@ def fill(url, scenario, ended, waiting):
         spec = replace(job.spec, id=str(number), submitted=at)
         record = JobRecord(number, spec, gpus=whole_gpus(spec), submission=number, code="no-room")
         if number <= ended:
-            record.state, record.runs, record.facts = JobState.SUCCEEDED, 1, {"exit_status": 0}
-            record.started = record.first_started = at + 60
-            record.ended = min(at + 60 + job.duration, now)
-            record.placement = Placement(node.gpu_class, (node.name,))
+            record = dataclasses.replace(
+                record,
+                state=JobState.SUCCEEDED,
+                runs=1,
+                facts={"exit_status": 0},
+                first_started=at + 60,
+                started=at + 60,
+                ended=min(at + 60 + job.duration, now),
+                placement=Placement(node.gpu_class, (node.name,)),
+            )
             run = {"job": number, "run": 1, "gpu_class": node.gpu_class, "gpus": record.gpus}
             run |= {"nodes": [node.name], "waited": 60, "lost_gpu_seconds": 0}
             rows[tables.runs].append(run | {"started": record.started, "ended": record.ended})
@@ -129,7 +136,7 @@ def keep_reading(read, client, reading, answers):
     os.nice(10)  # Real readers have machines of their own.
     while True:
         for _ in read(client):
-            answers.value += 1
+            answers.release()
             reading.wait()
 
 
@@ -172,10 +179,10 @@ def measure(folder, options, start):
     for number, (name, read) in enumerate(readers(waiting, scenario.nodes[0].gpu_class).items()):
         user = {"user": f"reader{number}", "role": "administrator"}
         own = Client(url, client.request("POST", "/tokens", user)["token"])
-        answers[name] = multiprocessing.Value("i")
+        answers[name] = multiprocessing.Semaphore(0)
         start(keep_reading, read, own, reading, answers[name])
     busy += submit_for(options.seconds, client, teams)
-    answered = {name: count.value for name, count in answers.items()}
+    answered = {name: count.get_value() for name, count in answers.items()}
     reading.clear()
     submit_for(10, client, teams)  # For what was being read to be finished.
     idle += submit_for(options.seconds / 2, client, teams)
