@@ -135,6 +135,17 @@ async def test_a_job_is_set_aside_until_it_is_mended_and_keeps_its_gpus_and_foll
         assert await server.state_of(RUNS) == "succeeded"
 
 
+async def test_a_running_job_whose_spec_is_lost_keeps_its_place_in_its_array(tmp_path):
+    async with embedded(tmp_path) as server:
+        await server.submit(array="0-1%1")
+        await soon(lambda: server.world.started)
+    sql(tmp_path, "UPDATE jobs SET spec = '[]' WHERE id = '1_0'")
+    async with embedded(tmp_path) as server:
+        assert (await server.get("/jobs/1_1/why"))["reason"]["code"] == "array-limit"
+        server.engine.post(events.PodsGone("1_0", JobState.SUCCEEDED))
+        await soon(lambda: server.world.started == ["1_1"])
+
+
 async def test_a_job_that_is_set_aside_can_be_cancelled_and_retried(folder):
     sql(folder, f"UPDATE jobs SET spec = '' WHERE id = '{WAITS}'", "DELETE FROM arrays")
     async with embedded(folder) as server:

@@ -35,7 +35,8 @@ class Dependencies:
         return None
 
     def let_in(self, job: Job) -> None:
-        if job.spec.array and job.spec.array_limit:
+        """A job that is taken over counts even if it no longer states its array's limit."""
+        if job.spec.array:
             self._let_in.setdefault(job.spec.array, set()).add(job)
             _discard(self._held_back, job.spec.array, job)
 
