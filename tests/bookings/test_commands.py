@@ -47,7 +47,7 @@ def test_a_booking_on_one_machine(tmp_path):
         later = server.muster(*create, "2d", "--reason", "The paper")
         assert later.stdout == "1\n" and "--booking 1" in later.stderr
         refusal = server.muster(*create, "2d1h30m")
-        assert refusal.returncode == 1 and "beside booking 1" in refusal.stderr
+        assert refusal.returncode == 1 and "needed for booking 1" in refusal.stderr
         [nearest] = re.findall(r"could is (\S+)\.", refusal.stderr)
         assert server.muster(*create, nearest, "--dry-run").stdout == "It could be kept.\n"
 

@@ -68,7 +68,7 @@ async def test_what_could_not_be_kept_is_neither_taken_nor_approved(office):
     pending = await book(office, gpus=12)
     await book(office, "sam")
     refusal = await office.post("ada", f"/{pending['id']}/approve")
-    assert refusal.status_code == 409 and "beside booking 2" in refusal.text
+    assert refusal.status_code == 409 and "needed for booking 2" in refusal.text
     offer = (await ask(office, gpus=12, start=DAY + HOUR, path="/offer")).json()
     assert (offer["keepable"], offer["most"]) == (False, 8)
     assert offer["nearest"] == office.clock.now + DAY + 4 * HOUR

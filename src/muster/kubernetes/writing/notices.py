@@ -131,7 +131,8 @@ class Notices:
             try:
                 await self._api.request("POST", path, msgspec.Raw(event))
             except ApiError as error:
-                if error.passing:
+                # A broken webhook gives 500 for ever, and every other Event would wait for it.
+                if error.passing and error.status != 500:
                     await asyncio.sleep(error.pause(5))
                     continue
                 if error.status != 409:

@@ -62,9 +62,9 @@ class Offer:
                 moment.capacity -= min(headroom.gpus, pool.shared())
         if worst := outlook.worst(wish):
             _, bound, moment = worst
-            whole = f"the {bound.most:g} that are in use and not held back"
+            whole = f"the cluster has {bound.most:g} to offer"
             if bound.team:
-                whole = f"team {bound.team}'s ceiling of {bound.most:g}"
+                whole = f"team {bound.team} has a ceiling of {bound.most:g}"
             others = [b for b in moment.bookings if calendar.account(b) in bound.accounts]
             jobs = [
                 j for j, _ in outlook.staying(moment) if j.run and j.run.account in bound.accounts
@@ -74,8 +74,8 @@ class Offer:
                 _named("booking", [b.id for b in others if b is not wish]),
                 _named("non-interruptible job", [job.id for job in jobs]),
             ]
-            beside = "; ".join(filter(None, takers))
-            return f"it does not fit {whole}" + (f", beside {beside}" if beside else "")
+            beside = " and for ".join(filter(None, takers))
+            return whole + (f", and too many of those are needed for {beside}" if beside else "")
         after = choose_rooms(calendar, bookings, newcomer=wish)
         if after[wish].missing or after[wish].late:
             return "the room cannot be cleared by then"
