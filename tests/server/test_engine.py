@@ -2,6 +2,7 @@ import asyncio
 import sqlite3
 from contextlib import closing, suppress
 from itertools import pairwise
+from unittest.mock import patch
 
 import pytest
 from msgspec.structs import replace
@@ -15,6 +16,7 @@ from muster.server import upkeep
 from muster.server.reading import turns
 from muster.server.scheduling.clock import SLEW, Clock
 from muster.server.store import tables
+from muster.server.store.database import StoreUnavailable
 from tests.governance.serving import Calendar
 from tests.server.harness import PATIENCE, POLICY, Lease, World, embedded, soon, spec
 
@@ -97,6 +99,20 @@ async def test_the_scheduler_gets_the_loop_between_the_answers_to_a_crowd(
     assert [answer.status_code for answer in await asyncio.gather(*crowd)] == [200] * 20
     assert set(order) == {*crowd, "scheduler"}
     assert all(one is other or "scheduler" in (one, other) for one, other in pairwise(order))
+
+
+@pytest.mark.parametrize("action", ["hold", "unhold", "edit"])
+async def test_a_repeated_change_is_not_confirmed_while_a_restart_could_undo_it(tmp_path, action):
+    async def away(change):
+        raise StoreUnavailable("The database is away.")
+
+    async with embedded(tmp_path) as server:
+        await server.submit(gpus=4)
+        job = await server.submit(hold=action == "unhold")
+        with patch.object(server.service.database, "write", away):
+            for _ in range(2):
+                answer = await server.http.post(f"/jobs/{job}/{action}", json={"name": "new"})
+                assert answer.status_code == 503 and "could undo" in answer.text
 
 
 async def test_a_cancellation_that_was_under_way_outlasts_a_restart(tmp_path):

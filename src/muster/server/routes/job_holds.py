@@ -132,7 +132,7 @@ async def _set_hold(
             if record.state is JobState.QUEUED if held else not record.state.ended:
                 changed += await _hold_one(engine, caller, record, held, now)
     finally:
-        if changed:
+        if records:  # Even with no change, since an earlier request's may not be safe yet.
             await _done(engine, caller, action, job, records[0], changed)
     return Changed(jobs=changed)
 
