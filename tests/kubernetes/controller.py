@@ -10,6 +10,7 @@ from urllib.parse import quote
 import httpx
 
 from tests.kubernetes.control_plane import eventually
+from tests.kubernetes.preloaded import Preloaded
 
 QUICK = {
     "teams": {"a": {}, "b": {}},
@@ -30,7 +31,7 @@ class Controller:
         self.state, self.policy, self.log = folder / "state", folder / "policy.yaml", folder / "log"
         self.environment = os.environ | {"HOME": str(folder), "XDG_STATE_HOME": str(folder)}
         self.environment["XDG_RUNTIME_DIR"] = str(folder)
-        self.program = [sys.executable, "-m", "muster"]
+        self.program = None  # To run in place of `muster`.
         self.process = None
 
     def set_policy(self, **policy):
@@ -45,16 +46,10 @@ class Controller:
             self.set_policy(**policy)
         address = self.state / "server.json"
         address.unlink(missing_ok=True)
-        command = [*self.program, "serve", "--kubernetes", "--listen=127.0.0.1:0"]
-        command += [f"--kubeconfig={self.kubeconfig}", f"--policy={self.policy}"]
-        with self.log.open("ab") as log:
-            self.process = subprocess.Popen(
-                [*command, f"--state={self.state}", *flags],
-                stdout=log,
-                stderr=log,
-                env=self.environment,
-                cwd=Path(__file__).parents[2],
-            )
+        words = ["serve", "--kubernetes", "--listen=127.0.0.1:0", f"--policy={self.policy}"]
+        self.process = self._launch(
+            [*words, f"--kubeconfig={self.kubeconfig}", f"--state={self.state}", *flags]
+        )
 
         def ready():
             assert self.process.poll() is None, self.output()
@@ -66,6 +61,13 @@ class Controller:
         self.http = httpx.Client(base_url=self.url, headers=headers, timeout=60, trust_env=False)
         eventually(lambda: self.http.get("/readyz").is_success, 120, self.output)
         return self
+
+    def _launch(self, words):
+        if not self.program:
+            return Preloaded(words, self.environment, self.log)
+        with self.log.open("ab") as log:
+            options = {"env": self.environment, "cwd": Path(__file__).parents[2]}
+            return subprocess.Popen([*self.program, *words], stdout=log, stderr=log, **options)
 
     def kill(self):
         if self.process:
