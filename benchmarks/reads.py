@@ -169,8 +169,9 @@ def measure(folder, options, start):
         time.sleep(0.1)
     url = json.loads((folder / "server.json").read_text())["url"]
     client = Client(url, (folder / "admin.token").read_text())
-    jobs, teams = client.request("GET", "/status")["jobs"], list(scenario.policy.teams)
-    submit_for(3, client, teams)
+    teams = list(scenario.policy.teams)
+    submit_for(options.seconds / 2, client, teams)  # While the server fills the empty cluster.
+    jobs = client.request("GET", "/status")["jobs"]
     idle, busy, answers = [], [], {}
     waiting = range(options.ended + 1, options.ended + unended + 1)
     idle += submit_for(options.seconds / 2, client, teams)

@@ -26,7 +26,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from tests.local.harness import new_lab, until
 
-PACKAGES = "munge libmunge2 slurm-client slurm-wlm-basic-plugins slurmctld slurmd"
+PACKAGES = "munge libmunge2 libhwloc15 slurm-client slurm-wlm-basic-plugins slurmctld slurmd"
 UNSHARE = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
 UNSHARE += ["sh", "-c", '"$@"; exit $?', "init"]  # The first process must collect orphans.
 SUBMITTERS = 4

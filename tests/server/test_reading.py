@@ -6,6 +6,7 @@ import os
 import threading
 import weakref
 from functools import partial
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -202,6 +203,30 @@ async def test_reads_go_on_while_submissions_never_let_up(as_if_many):
     slices = turns.Slices(lambda: 1)
     with slices.giving_way():
         assert [item async for item in slices.each(range(5))] == [0, 1, 2, 3, 4]
+
+
+async def test_a_long_pass_costs_no_request_and_goes_on_beside_submissions(
+    server, as_if_many, monkeypatch
+):
+    await server.submit()
+    as_if_many()
+    engine, decisions = server.engine, []
+    engine.on_decision = decisions.append
+    monkeypatch.setattr(type(engine.scheduler), "next_wakeup", 0)  # A pass that never ends.
+    engine.decide()
+    assert not decisions
+    with engine.slices.giving_way():
+        await soon(lambda: len(decisions) > 3)
+
+
+def test_the_rest_after_a_decision_is_longer_while_a_submission_is_under_way(monkeypatch):
+    monkeypatch.setattr(turns, "time", SimpleNamespace(perf_counter=lambda: 10.0))
+    many, few = turns.Slices(lambda: 50_000), turns.Slices(lambda: 50)
+    assert many.rest_after(9.99, 10) == pytest.approx(0.0025)
+    with many.giving_way(), few.giving_way():
+        assert many.rest_after(9.99, 10) == pytest.approx(0.03)
+        assert many.rest_after(0, 10) == pytest.approx(0.05)
+        assert many.rest_after(0, 9) == few.rest_after(9.99, 10) == 0
 
 
 async def test_a_worker_that_runs_out_of_memory_is_replaced():

@@ -14,6 +14,7 @@ SLICE_SECONDS = 0.001
 FEW_JOBS = 500
 AT_ONE_INSTANT = 100  # Of a few jobs, so many are shown as they all stood at one moment.
 MORE_RESTS = 6
+DECISION_RESTS = (1 / 4, 3)  # Times its length: as a rule, and while a submission is under way.
 LEAST_SHARE = 1 / 8
 LONGEST_SLICE = 50  # Times the usual.
 
@@ -82,6 +83,16 @@ class Slices:
             if number >= together and time.perf_counter() >= self._ends:
                 await self.turn()
             yield item
+
+    def rest_after(self, began: float, ended: float) -> float:
+        """Return what is left of the rest after a decision.
+
+        A pass over a long queue takes many decisions, and a request takes many turns of the loop.
+        With no rest between those decisions, the request would wait for one at each turn.
+        """
+        rest = (ended - began) * DECISION_RESTS[self._submissions > 0]
+        left = ended + min(rest, LONGEST_SLICE * SLICE_SECONDS) - time.perf_counter()
+        return 0 if self.few_jobs else max(left, 0)
 
     @contextmanager
     def giving_way(self) -> Iterator[None]:

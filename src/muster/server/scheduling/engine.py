@@ -26,7 +26,7 @@ from muster.server.history.recorder import Recorder
 from muster.server.history.stored import StoredJobs
 from muster.server.reading.forecasts import Forecasts
 from muster.server.reading.queries import Queries
-from muster.server.reading.turns import Slices
+from muster.server.reading.turns import SLICE_SECONDS, Slices
 from muster.server.scheduling import kept
 from muster.server.scheduling.clock import Clock
 from muster.server.store import mark, tables
@@ -50,6 +50,7 @@ class Engine:
         self.policy, self.scheduler = policy, Scheduler(policy)
         self.journal = Journal(database)
         self.damage = Damage(database)
+        self._last_decision = 0.0, 0.0  # When it began and ended.
         self.recorder = Recorder(self.scheduler, self.journal)
         self.stored = StoredJobs(self.recorder, self.damage)
         self.kept: dict[str, Any] = {}
@@ -136,19 +137,22 @@ class Engine:
         loop = asyncio.get_running_loop()
         while True:
             self._wake.clear()
-            self.decide()
+            self.decide(by_the_clock=not self._rest())
             if self._failure:
                 raise self._failure
             due = self.scheduler.next_wakeup
             sleep = LONGEST_SLEEP if due is None else min(due - self.now(), LONGEST_SLEEP)
-            timer = loop.call_later(max(sleep, 0), self._wake.set)
+            timer = loop.call_later(max(sleep, min(self._rest(), SLICE_SECONDS)), self._wake.set)
             await self._wake.wait()
             timer.cancel()
 
-    def decide(self) -> None:
-        """Decide now, if anything calls for it. Afterwards the record and the core agree."""
+    def decide(self, by_the_clock: bool = False) -> None:
+        """Decide now, if anything calls for it. Afterwards the record and the core agree.
+
+        With many jobs, what only the clock calls for is left to `run`, so no request pays for it.
+        """
         now = self.now()
-        due = self.scheduler.next_wakeup
+        due = self.scheduler.next_wakeup if by_the_clock or self.slices.few_jobs else None
         if not self.running or (self._undecided_since is None and (due is None or due > now)):
             return
         try:
@@ -209,6 +213,10 @@ class Engine:
         self.recorder.tickets.load(connection, self.now())
         self.stored.load(connection)
 
+    def _rest(self) -> Seconds:
+        """How much longer a decision that no event calls for should wait."""
+        return self.slices.rest_after(*self._last_decision)
+
     def _decide(self, now: Seconds) -> None:
         if self.journal.database.damage and not (self.driver.keeps_jobs or self._halted):
             self._halted = True  # Nothing can start any more, so nothing is to make room.
@@ -216,7 +224,8 @@ class Engine:
         self._undecided_since = None
         began = time.perf_counter()
         decided = self.scheduler.decide(now)
-        self.on_decision(time.perf_counter() - began)
+        self._last_decision = began, time.perf_counter()
+        self.on_decision(self._last_decision[1] - began)
         for instruction in decided:
             self.note(instruction, now)
         self.recorder.note_decision_end()
