@@ -129,7 +129,10 @@ class Books:
         return [(c.bucket, limits.leaving(c)) for c in self._state.claims if c.held]
 
     def _held(
-        self, accounts: list[Account], gone: Sequence[Job], swaps: list[tuple[Bucket, list[Job]]]
+        self,
+        accounts: Sequence[Account],
+        gone: Sequence[Job],
+        swaps: list[tuple[Bucket, list[Job]]],
     ) -> float:
         """The most that these accounts will hold, in whatever order the claims are served."""
 
@@ -208,5 +211,5 @@ def _pool_full(
     return None
 
 
-def _jobs_of(accounts: list[Account]) -> Iterator[Job]:
+def _jobs_of(accounts: Sequence[Account]) -> Iterator[Job]:
     return (job for account in accounts for job, _ in account.jobs())
