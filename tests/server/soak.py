@@ -349,6 +349,7 @@ class Soak:
             await self.unhold(job)
         deadline = self.clock() + 3 * 86400
         while live and self.clock() < deadline:
+            await self.recover()  # Or days could pass within one retry of a lost answer.
             await self.pass_time(600)
         assert not live, {job: record.text for job, record in live.items()}
 
