@@ -85,9 +85,9 @@ async def test_the_scheduler_gets_the_loop_between_the_answers_to_a_crowd(
     engine, order = server.engine, []
     decide = engine.decide
 
-    def decide_and_note():
+    def decide_and_note(**options):
         """Each slice of an answer calls this, which leaves the scheduler something to do."""
-        decide()
+        decide(**options)
         if asyncio.current_task() in crowd:
             order.append(asyncio.current_task())
             engine.post(events.PauseChanged())
